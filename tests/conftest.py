@@ -10,6 +10,7 @@ from click.testing import CliRunner
 from hypothesis import HealthCheck, settings
 from starlette.testclient import TestClient
 from support.processes import in_thread
+from support.servers import Postgres, Redis
 from support.vault import ADMIN_KEY, Upstream, Vault
 
 from gatepost.cli import main
@@ -54,6 +55,30 @@ def configure(monkeypatch):
             monkeypatch.setenv(f"GATEPOST_{name.upper()}", str(value))
 
     return configure
+
+
+@pytest.fixture(scope="session")
+def postgres():
+    with Postgres() as server:
+        yield server
+
+
+@pytest.fixture
+def database_url(postgres):
+    with postgres.database() as url:
+        yield url
+
+
+@pytest.fixture(params=["sqlite", "postgres"])
+def each_database(request, configure):
+    if request.param == "postgres":
+        configure(database_url=request.getfixturevalue("database_url"))
+
+
+@pytest.fixture
+def redis():
+    with Redis() as server:
+        yield server
 
 
 @pytest.fixture

@@ -16,10 +16,13 @@ from google.protobuf.json_format import ParseDict
 from support import wire
 from support.conformity import conforms
 from support.processes import eventually
+from support.store import on_each_database
 from support.wire import DIALECTS, TOKENS, as_, events_of, rpc, send, state_of, task_of
 from support.workshop import make_service, marks, release
 
 from gatepost import A2a, File, Message, Service, Work, anyone
+
+pytestmark = on_each_database
 
 MEG = as_("meg", "USER")
 STREAM = {"0.1": "tasks/sendSubscribe", "0.3": "message/stream", "1.0": "SendStreamingMessage"}

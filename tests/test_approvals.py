@@ -16,9 +16,12 @@ from starlette.testclient import TestClient
 from support import wire
 from support.bank import CLERK, MANAGER, ask, bank, waiting
 from support.processes import ROOT, eventually, in_process
+from support.store import on_each_database
 from support.wire import DIALECTS, ENTRANCES, MODERN, REVISIONS, as_, state_of, task_of
 
 from gatepost import DefinitionError, Group, Rest, Service, role
+
+pytestmark = on_each_database
 
 
 @pytest.fixture

@@ -1,7 +1,5 @@
 import json
-import sqlite3
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import closing
 from pathlib import Path
 
 import pytest
@@ -9,16 +7,14 @@ from pydantic import BaseModel, SecretStr
 from starlette.testclient import TestClient
 from support import wire
 from support.processes import eventually
+from support.store import on_each_database, on_postgres, sql, stored_bytes
 from support.wire import ENTRANCES, TOKENS, as_
 
 from gatepost import ActionError, Service, anyone, caller_is, role
 
+pytestmark = on_each_database
+
 MEG = as_("meg", "USER")
-
-
-def sql(statement):
-    with closing(sqlite3.connect(".gatepost/gatepost.db")) as database, database:
-        return database.execute(statement).fetchall()
 
 
 class Login(BaseModel):
@@ -111,7 +107,7 @@ def test_calls_are_refused_while_records_cannot_be_written(
     start, service, entered, records, gatepost
 ):
     http = start(service)
-    sql("CREATE TRIGGER full BEFORE INSERT ON audit BEGIN SELECT RAISE(ABORT, 'disk full'); END")
+    sql("ALTER TABLE audit_chains RENAME TO away")
     assert wire.call(http, "rest", "rate").status_code == 200  # its record trails the reply
     for entrance in ENTRANCES:
         assert wire.call(http, entrance, "pay", {"account": "meg"}, MEG).status_code == 503
@@ -119,7 +115,7 @@ def test_calls_are_refused_while_records_cannot_be_written(
     assert (http.get("/healthz").status_code, http.get("/readyz").status_code) == (200, 503)
     assert entered == ["rate"]
 
-    sql("DROP TRIGGER full")
+    sql("ALTER TABLE away RENAME TO audit_chains")
     assert http.get("/readyz").status_code == 200
     assert [record["action"] for record in records()] == ["rate"]
     assert wire.call(http, "rest", "pay", {"account": "meg"}, MEG).status_code == 200
@@ -153,7 +149,7 @@ def test_secrets_reach_no_record_task_or_log(start, stack, service, caplog, reco
     assert secret in wire.call(http, entrance, "reveal", {"pin": secret, "how": "fine"}, MEG).text
     assert all(secret.encode() not in p.read_bytes() for p in Path(".gatepost").glob("*.db*"))
     stack.close()
-    assert secret.encode() not in Path(".gatepost/gatepost.db").read_bytes()
+    assert secret.encode() not in stored_bytes()
     assert "RuntimeError" in caplog.text
     assert secret not in caplog.text
     assert records("--action", "connect")[0]["arguments"]["login"]["password"] == "**********"
@@ -189,7 +185,7 @@ def test_simultaneous_calls_make_one_whole_chain(serve, stack, service, gatepost
 
 
 def head_file():
-    [path] = Path(".gatepost/audit-heads").iterdir()
+    [path] = Path(".gatepost").glob("audit-heads*/*")
     return path
 
 
@@ -204,13 +200,16 @@ def cut_tail_and_forge_head():
     [
         (lambda: sql("UPDATE audit SET caller = 'eve' WHERE id >= 3"), "record 3 is bad"),
         (lambda: sql("UPDATE audit SET arguments = 'x' WHERE id = 2"), "record 2 is bad"),
-        (lambda: sql("UPDATE audit SET time = 'noon' WHERE id = 5"), "record 5 is bad"),
-        (lambda: sql("UPDATE audit SET reason = x'ff' WHERE id = 4"), "record 4 is bad"),
+        (lambda: sql("UPDATE audit SET time = 12 WHERE id = 5"), "record 5 is bad"),
+        (lambda: sql("UPDATE audit SET reason = ? WHERE id = 4", b"\xff"), "record 4 is bad"),
         (lambda: sql("UPDATE audit SET id = 9 WHERE id = 2"), "record 3 is bad"),
         (lambda: sql("DELETE FROM audit WHERE id = 1"), "record 2 is bad"),
         (lambda: sql("DELETE FROM audit WHERE id > 3"), "2 record(s) are missing after record 3"),
         (lambda: sql("DELETE FROM audit"), "5 record(s) are missing from the start"),
-        (lambda: head_file().unlink(), "gone or changed"),
+        (lambda: head_file().write_text(""), "gone or changed"),
+        (lambda: sql("DELETE FROM audit_chains"), "row in audit_chains is gone"),
+        (lambda: sql("UPDATE audit_chains SET start = head"), "start of chain"),
+        (lambda: sql("UPDATE audit_chains SET head = start"), "head of chain"),
         (cut_tail_and_forge_head, "gone or changed"),
     ],
 )
@@ -227,3 +226,59 @@ def test_verify_names_the_first_bad_record(service, gatepost, tamper, finding):
 def test_verify_does_not_vouch_for_a_store_that_is_not_there(gatepost):
     assert "no store" in gatepost("audit", "verify", "--data", "mistyped", code=1).stderr
     assert not Path("mistyped").exists()
+
+
+def test_only_replicas_may_lack_each_others_head_files(gatepost):
+    gatepost("keys", "create", "bot")
+    head_file().unlink()
+    gatepost("audit", "verify", code=0 if on_postgres() else 1)
+    sql("DELETE FROM audit")
+    assert "cut off" in gatepost("audit", "verify", code=1).stderr
+
+
+def test_a_database_that_is_put_back_shows_against_the_head_files(start, service, gatepost):
+    http = start(service)
+    wire.call(http, "rest", "rate")
+    [(earlier,)] = eventually(lambda: sql("SELECT head FROM audit_chains"))
+    wire.call(http, "rest", "rate")
+    eventually(lambda: head_file().read_text().startswith(f"{2:020}"))
+    sql("DELETE FROM audit WHERE position = 2")
+    sql("UPDATE audit_chains SET head = ?", earlier)
+    assert "1 record(s) are missing" in gatepost("audit", "verify", code=1).stderr
+
+
+def call_on_days(service, clock, *counts):
+    with TestClient(service) as http:
+        for count in counts:
+            for _ in range(count):
+                wire.call(http, "rest", "rate")
+            clock.shift(86_400)
+
+
+def test_pruning_keeps_the_rest_verifiable(service, gatepost, records, clock):
+    gatepost("keys", "create", "bot")
+    call_on_days(service, clock, 1100, 3, 2)
+    assert "Removed 1101 " in gatepost("audit", "prune", "--before", "60h").stdout
+    assert [record["action"] for record in records()] == [*["rate"] * 5, "audit prune"]
+    assert "6 record" in gatepost("audit", "verify").stdout
+    assert "Removed 0 " in gatepost("audit", "prune", "--before", "60h").stdout
+    sql("DELETE FROM audit WHERE position = 1101")
+    assert "removed or moved" in gatepost("audit", "verify", code=1).stderr
+
+
+def test_pruning_does_not_wipe_out_an_edit(service, gatepost, records, clock):
+    call_on_days(service, clock, 2, 2)
+    sql("UPDATE audit SET time = 0 WHERE position = 3")
+    assert "record 3 is bad" in gatepost("audit", "prune", "--before", "36h", code=1).stderr
+    assert len(records("--action", "rate")) == 4
+
+
+def test_a_server_keeps_all_records_unless_it_has_a_retention(
+    start, service, records, clock, gatepost
+):
+    call_on_days(service, clock, 2, 0, 0, 1)
+    call_on_days(service, clock, 1)
+    assert len(records()) == 4
+    start(service, audit_retention_days=3)
+    eventually(lambda: len(records("--action", "rate")) == 2)
+    assert "3 record" in gatepost("audit", "verify").stdout

@@ -6,7 +6,8 @@ import zipfile
 from pathlib import Path
 
 from starlette.testclient import TestClient
-from support.vault import ADMIN_KEY, Vault, sql
+from support.store import sql
+from support.vault import ADMIN_KEY, Vault
 
 from gatepost.vault import create_vault
 

@@ -11,8 +11,10 @@ from playwright.sync_api import expect, sync_playwright
 from starlette.responses import JSONResponse
 from support.bank import ask, bank, waiting
 from support.processes import eventually, in_process, need
-from support.vault import sql
+from support.store import on_each_database, sql
 from test_oidc import AUDIENCE, Provider
+
+pytestmark = on_each_database
 
 PASSWORD = "a long password"
 HOSTILE = "\"><script>alert(1)</script><img src=x onerror='alert(2)'>{{7*7}}"

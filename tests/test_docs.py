@@ -3,7 +3,6 @@
 import json
 import os
 import re
-import socket
 import subprocess
 import sys
 from contextlib import ExitStack
@@ -11,11 +10,12 @@ from pathlib import Path
 
 import pytest
 from support.processes import ROOT, eventually, free_port, need
+from support.servers import listening
 
 from gatepost.settings import Settings
 
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
-SERVES = re.compile(r"gatepost (serve|demo|vault serve)|uvicorn ")
+SERVES = re.compile(r"gatepost (serve|demo|vault serve|guard \w+\.toml)|uvicorn ")
 
 
 def blocks(text):
@@ -26,11 +26,6 @@ def steps(block):
     """Each command, with its indented further lines, and the output that is shown for it."""
     for step in re.split(r"^\$ ", block, flags=re.M)[1:]:
         yield re.fullmatch(r"(.*\n(?: {4}.*\n)*)((?s:.*))", step).groups()
-
-
-def listening(port):
-    with socket.socket() as probe:
-        return probe.connect_ex(("127.0.0.1", port)) == 0
 
 
 def start_server(servers, command, port):
@@ -74,6 +69,7 @@ def run_commands(block):
         "docs/tasks.md",
         "docs/resources.md",
         "docs/approvals.md",
+        "docs/guard.md",
     ],
 )
 def test_the_examples_work(page, monkeypatch, configure):
@@ -84,8 +80,8 @@ def test_the_examples_work(page, monkeypatch, configure):
     text = re.sub(r"\b(7860|8000|8080)\b", str(port), (ROOT / page).read_text(encoding="utf-8"))
     with ExitStack() as servers:
         for language, block in blocks(text):
-            if language == "python":
-                with Path(re.match(r"# (\w+\.py)", block)[1]).open("a") as file:
+            if language == "python" or (language == "toml" and block.startswith("# ")):
+                with Path(re.match(r"# (\w+\.\w+)", block)[1]).open("a") as file:
                     file.write(block)
             elif language == "json":
                 assert json.loads(block)

@@ -11,9 +11,11 @@ import pytest
 from starlette.testclient import TestClient
 from support import wire
 from support.processes import ROOT, eventually, in_process
-from support.vault import sql
+from support.store import on_each_database, sql, stored_bytes
 from support.wire import as_, send, state_of, task_of
 from support.workshop import make_service, marks, release
+
+pytestmark = on_each_database
 
 MEG = as_("meg", "USER")
 EXACT = '{"amount": 0.1000000000000000055511, "pin": "planted-pin"}'
@@ -41,10 +43,6 @@ def reaching(http, place, *states):
     )
 
 
-def on_disk():
-    return b"".join(path.read_bytes() for path in Path(".gatepost").glob("gatepost.db*"))
-
-
 def test_after_kill_9_only_what_is_safe_to_repeat_runs_again(monkeypatch, gatepost):
     with process(monkeypatch) as server:
         paying, syncing = begin(server.http, "pay"), begin(server.http, "sync_up", EXACT)
@@ -52,7 +50,7 @@ def test_after_kill_9_only_what_is_safe_to_repeat_runs_again(monkeypatch, gatepo
         reaching(server.http, counting, "waiting")
         eventually(lambda: marks().count("began") == 2)
         server.kill()
-    assert b"planted-pin" not in on_disk()
+    assert b"planted-pin" not in stored_bytes()
     release()
     with process(monkeypatch) as server:
         http = server.http
@@ -199,7 +197,7 @@ def test_a_sensitive_result_is_told_once_and_never_listed(start, records):
     again = http.get(place, headers=MEG)
     assert again.json()["message"] == "The result was not kept."
     assert "planted" not in (listed.text + again.text + json.dumps(records())).lower()
-    assert b"planted" not in on_disk().lower()
+    assert b"planted" not in stored_bytes().lower()
 
 
 def test_an_edited_task_is_not_run_and_services_do_not_share_tasks(configure):

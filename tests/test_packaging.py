@@ -10,6 +10,7 @@ from support.processes import ROOT, in_process, need
 
 import gatepost
 import gatepost.client
+import gatepost.guard
 import gatepost.testing
 import gatepost.vault
 from gatepost.client import Client
@@ -53,7 +54,9 @@ def test_an_installed_copy_runs_the_demo_outside_the_checkout(package, tmp_path)
     run("env/bin/gatepost", "--help")  # imports every command
 
 
-@pytest.mark.parametrize("module", [gatepost, gatepost.client, gatepost.testing, gatepost.vault])
+@pytest.mark.parametrize(
+    "module", [gatepost, gatepost.client, gatepost.guard, gatepost.testing, gatepost.vault]
+)
 def test_every_public_name_exists_and_is_in_the_reference(module):
     reference = (ROOT / "docs" / "reference.md").read_text(encoding="utf-8")
     for name in module.__all__:

@@ -9,9 +9,11 @@ from starlette.testclient import TestClient
 from support import wire
 from support.conformity import conforms
 from support.processes import eventually
-from support.vault import sql
+from support.store import on_each_database, sql
 from support.wire import DIALECTS, as_, rpc, send, state_of, task_of
 from support.workshop import make_service, release
+
+pytestmark = on_each_database
 
 MEG = as_("meg", "USER")
 CREATE = "CreateTaskPushNotificationConfig"

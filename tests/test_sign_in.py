@@ -5,16 +5,18 @@ import base64
 import json
 import threading
 import time
-from pathlib import Path
 
 import argon2
 import httpx2
 import pytest
 from starlette.testclient import TestClient
 from support import wire
+from support.store import on_each_database, stored_bytes
 from support.wire import ENTRANCES
 
 from gatepost import Caller, Service, anyone, password_source, token_source
+
+pytestmark = on_each_database
 
 
 def make_service(*sources):
@@ -107,7 +109,7 @@ def test_no_password_or_key_is_stored_or_listed(start, stack, gatepost, add_user
     for pair in [("meg", "a planted password"), ("a planted password", "x"), (key, "x")]:
         who(http, auth=pair)
     stack.close()
-    stored = b"".join(path.read_bytes() for path in Path(".gatepost").glob("gatepost.db*"))
+    stored = stored_bytes()
     stored += gatepost("keys", "list").stdout_bytes + gatepost("users", "list").stdout_bytes
     assert b"$argon2id$" in stored
     assert b"planted" not in stored

@@ -1,9 +1,8 @@
 """The data folder, the master key and the settings that name them."""
 
-import sqlite3
+import os
 import stat
 import subprocess
-from contextlib import closing
 from pathlib import Path
 
 import pytest
@@ -11,6 +10,7 @@ from alembic.autogenerate import compare_metadata
 from alembic.migration import MigrationContext
 from sqlalchemy import NullPool, create_engine
 from support.processes import GATEPOST
+from support.store import on_each_database, sql, stored_bytes
 
 from gatepost.store.tables import metadata
 
@@ -22,11 +22,6 @@ def mode(path):
     return stat.S_IMODE(path.stat().st_mode)
 
 
-def edit(statement):
-    with closing(sqlite3.connect(DATABASE)) as database, database:
-        database.execute(statement)
-
-
 def test_first_use_makes_a_private_store_with_its_key_elsewhere(gatepost):
     gatepost("keys", "create", "bot")
     gatepost("keys", "create", "bot", "--data", "second")
@@ -35,12 +30,15 @@ def test_first_use_makes_a_private_store_with_its_key_elsewhere(gatepost):
     assert (mode(DATABASE.parent), mode(DATABASE)) == (0o700, 0o600)
 
 
+@on_each_database
 def test_the_migrations_build_the_schema_that_the_code_uses(gatepost):
     gatepost("users", "list")
-    with create_engine(f"sqlite:///{DATABASE}", poolclass=NullPool).connect() as connection:
+    url = os.environ.get("GATEPOST_DATABASE_URL", f"sqlite:///{DATABASE}")
+    with create_engine(url, poolclass=NullPool).connect() as connection:
         assert compare_metadata(MigrationContext.configure(connection), metadata) == []
 
 
+@on_each_database
 def test_processes_that_start_together_share_one_store(gatepost):
     commands = [[*GATEPOST, "keys", "create", f"bot{number}"] for number in range(4)]
     processes = [subprocess.Popen(command, stdout=subprocess.DEVNULL) for command in commands]
@@ -49,16 +47,17 @@ def test_processes_that_start_together_share_one_store(gatepost):
     assert len(list(Path("config").rglob("*.key"))) == 1
 
 
+@on_each_database
 def test_a_wrong_or_missing_master_key_is_refused_and_changes_nothing(gatepost, configure):
     configure(key_file="master.key")
     gatepost("keys", "create", "bot")
-    before = DATABASE.read_bytes()
+    before = stored_bytes()
     configure(key_file="missing.key")
     assert "GATEPOST_KEY_FILE" in gatepost("keys", "list", code=1).stderr
     assert not Path("missing.key").exists()
     configure(key=KEY)
     assert "does not open the store" in gatepost("keys", "list", code=1).stderr
-    assert DATABASE.read_bytes() == before
+    assert stored_bytes() == before
     configure(key=Path("master.key").read_text())
     assert "bot" in gatepost("keys", "list").stdout
 
@@ -72,6 +71,7 @@ def test_a_key_file_may_be_saved_by_a_windows_editor(gatepost, configure):
     assert "bot" in gatepost("keys", "list").stdout
 
 
+@on_each_database
 def test_a_short_master_key_is_refused_and_leaves_no_half_made_store(gatepost, configure):
     configure(key="hunter2")
     error = gatepost("users", "list", code=1).stderr
@@ -84,12 +84,12 @@ def test_a_short_master_key_is_refused_and_leaves_no_half_made_store(gatepost, c
 @pytest.mark.parametrize(
     ("damage", "cause"),
     [
-        (lambda: edit("DELETE FROM store_key"), "lost its key"),
-        (lambda: edit("UPDATE store_key SET wrapped = x'00'"), "does not open"),
-        (lambda: edit("UPDATE alembic_version SET version_num = '9999'"), "Upgrade gatepost"),
-        (lambda: edit("DROP TABLE alembic_version"), "not a gatepost store"),
+        (lambda: sql("DELETE FROM store_key"), "lost its key"),
+        (lambda: sql("UPDATE store_key SET wrapped = x'00'"), "does not open"),
+        (lambda: sql("UPDATE alembic_version SET version_num = '9999'"), "Upgrade gatepost"),
+        (lambda: sql("DROP TABLE alembic_version"), "not a gatepost store"),
         (
-            lambda: [edit(f"DROP TABLE {name}") for name in (*metadata.tables, "alembic_version")],
+            lambda: [sql(f"DROP TABLE {name}") for name in (*metadata.tables, "alembic_version")],
             "gone or empty",
         ),
         (lambda: DATABASE.write_text("not a database" * 100), "restore a backup"),

@@ -1,19 +1,20 @@
 """Whose a task is, and how it lives and ends."""
 
 import asyncio
-import sqlite3
 import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import closing
 
 import pytest
 from starlette.testclient import TestClient
 from support import wire
 from support.processes import eventually
+from support.store import on_each_database, sql
 from support.wire import DIALECTS, TOKENS, as_, cancel_task, get_task, send, state_of, task_of
 
 from gatepost import Service, anyone
+
+pytestmark = on_each_database
 
 MEG, LOOSE = as_("meg"), "ship to New York"
 every_dialect = pytest.mark.parametrize("dialect", DIALECTS)
@@ -115,8 +116,7 @@ def test_a_task_survives_a_restart_until_it_expires(service, monkeypatch):
     with TestClient(service) as http:
         assert get_task(http, "1.0", task["id"], MEG).json()["error"]["code"] == -32001
         later = task_of(send(http, "1.0", "ship to York", MEG))
-    with closing(sqlite3.connect(".gatepost/gatepost.db")) as database:
-        assert database.execute("SELECT id FROM tasks").fetchall() == [(later["id"],)]
+    assert sql("SELECT id FROM tasks") == [(later["id"],)]
 
 
 @every_dialect

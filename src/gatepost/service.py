@@ -5,11 +5,13 @@ import threading
 import traceback
 from collections.abc import AsyncIterator, Sequence
 from contextlib import asynccontextmanager
+from functools import partial
 
 import anyio.to_thread
 from starlette.types import Receive, Scope, Send
 
-from gatepost.application import Application, Blueprint, Setup
+from gatepost.application import Application
+from gatepost.assembly import Blueprint, Setup
 from gatepost.core.about import About
 from gatepost.core.action import Action, Declaration
 from gatepost.core.changes import Changes
@@ -17,6 +19,7 @@ from gatepost.core.errors import DefinitionError, GatepostError
 from gatepost.core.group import Declarer, Group
 from gatepost.core.outcomes import Unavailable
 from gatepost.entrances.declared import STANDARD, Entrance
+from gatepost.hosting import LiveGroup, hosting
 from gatepost.identity.sources import Source, require_sources
 from gatepost.language.phrases import Phrasebook, compile_phrases
 from gatepost.settings import Settings, load_settings
@@ -62,10 +65,12 @@ class Service(Declarer):
         ):
             raise DefinitionError("entrances is a list, as in entrances=[Mcp(), A2a(), Rest()].")
         self._entrances = tuple(entrances)
-        self._storage = storage
-        self._setup = setup
+        self._storages = [] if storage is None else [storage]
         self._deduplicate = deduplicate
         self._changes = Changes()
+        self._live_groups: list[LiveGroup] = []
+        self._setups: list[Setup] = [partial(hosting, self._live_groups, self._changes)]
+        self._setups += [] if setup is None else [setup]
         self._about = About(name, description, version, organization, documentation_url)
         for option, value in self._about._asdict().items():
             if not isinstance(value, str) and (
@@ -85,6 +90,11 @@ class Service(Declarer):
             raise DefinitionError(f"include() takes a Group, not {type(group).__name__}.")
         for declared in group._seal():
             self._declare(declared)
+        if isinstance(group, LiveGroup):
+            if any(other.name == group.name for other in self._live_groups):
+                raise DefinitionError(f"Two upstreams are named {group.name!r}. Rename one.")
+            self._live_groups.append(group)
+            self._storages.append(group._storage)
 
     def changed(self, uri: str | None = None) -> None:
         """Tell MCP subscribers that the resource at `uri` has changed. Safe from any thread.
@@ -120,11 +130,13 @@ class Service(Declarer):
         if self._application is not None:
             raise action.mistake("the service is already running. Declare actions at import.")
         if action.name in self._actions:
-            first = self._actions[action.name].declared.function
-            raise action.mistake(
-                f"that name is taken by {first.__module__}.{first.__qualname__}. Rename one of "
-                "them, or pass name=."
+            first = self._actions[action.name].declared
+            holder = f"{first.function.__module__}.{first.function.__qualname__}"
+            holder = f"the upstream {first.group!r}" if first.signature else holder
+            remedy = (
+                "Give it a prefix or a name" if declared.signature else "Rename one, or pass name="
             )
+            raise action.mistake(f"that name is taken by {holder}. {remedy}.")
         if declared.uri and any(
             other.declared.uri == declared.uri for other in self._actions.values()
         ):
@@ -141,8 +153,8 @@ class Service(Declarer):
             self._phrasebooks,
             self._sources,
             self._entrances,
-            self._storage,
-            self._setup,
+            self._storages,
+            self._setups,
             self._deduplicate,
             self._changes,
         )

@@ -8,7 +8,7 @@ import re
 import tomllib
 from collections.abc import Mapping
 from pathlib import Path
-from typing import Annotated, Any, Self, TypeVar
+from typing import Annotated, Any, Literal, Self, TypeVar
 
 from pydantic import (
     AfterValidator,
@@ -102,6 +102,19 @@ def _signing_secret(secret: SecretStr) -> SecretStr:
     return secret
 
 
+def _database_url(url: SecretStr) -> SecretStr:
+    match = re.fullmatch(r"postgres(?:ql)?(?:\+\w+)?(://.*)", url.get_secret_value())
+    if match is None:
+        raise ValueError("write postgresql://USER:PASSWORD@HOST/NAME, or leave it out for SQLite")
+    return SecretStr(f"postgresql{match[1]}")
+
+
+def _redis_url(url: SecretStr) -> SecretStr:
+    if not re.match(r"(rediss?|unix)://", url.get_secret_value()):
+        raise ValueError("write redis://HOST:6379/0, or rediss:// for TLS")
+    return url
+
+
 def _split_scopes(value: object) -> object:
     return value.replace(",", " ").split() if isinstance(value, str) else value
 
@@ -116,10 +129,18 @@ class Settings(BaseModel):
     model_config = ConfigDict(frozen=True, validate_default=True, str_strip_whitespace=True)
 
     data: _Path = Path(".gatepost")
+    database_url: Annotated[SecretStr, AfterValidator(_database_url)] | None = None
+    redis_url: Annotated[SecretStr, AfterValidator(_redis_url)] | None = None
     key: SecretStr | None = None
     key_file: _Path | None = None
     host: str = "127.0.0.1"
     port: Annotated[int, Field(ge=0, le=65535)] = 7860
+    workers: Annotated[int, Field(ge=1, le=256)] = 1
+    tls_cert: _Path | None = None
+    tls_key: _Path | None = None
+    log_format: Literal["text", "json"] = "text"
+    metrics_public: bool = False
+    audit_retention_days: Annotated[int, Field(ge=1, le=36_500)] | None = None
     public_url: Annotated[str, AfterValidator(_url)] | None = None
     allowed_hosts: Annotated[list[str], _CommaSeparated] = []
     allowed_origins: Annotated[list[Annotated[str, AfterValidator(_origin)]], _CommaSeparated] = []
@@ -155,8 +176,19 @@ class Settings(BaseModel):
     llm_timeout_s: PositiveFloat = 20
     llm_rate_limit: Annotated[Limit, PlainValidator(parse_limit)] = "20/minute"  # type: ignore[assignment]
 
+    @property
+    def place(self) -> str:
+        return "in PostgreSQL" if self.database_url else str(self.data)
+
+    @property
+    def is_shared(self) -> bool:
+        """Whether other processes may be serving the same callers."""
+        return self.database_url is not None or self.workers > 1
+
     @model_validator(mode="after")
-    def _provider_is_whole(self) -> Self:
+    def _pairs_are_whole(self) -> Self:
+        if self.tls_key and not self.tls_cert:
+            raise ValueError("a TLS key needs its certificate, so give --tls-cert too")
         if bool(self.oidc_issuer) != bool(self.oidc_audience):
             raise ValueError(
                 "give both GATEPOST_OIDC_ISSUER and GATEPOST_OIDC_AUDIENCE, or neither"
@@ -228,20 +260,25 @@ def _gather(
         if value := os.environ.get(variable, "").strip():
             found[name] = (value, variable)
     return found | {
-        name: (value, mark + name) for name, value in given.items() if value is not None
+        name: (value, mark + (name.replace("_", "-") if mark else name))
+        for name, value in given.items()
+        if value is not None
     }
 
 
-def _read_file() -> dict[str, Any]:
+def read_toml(path: Path) -> dict[str, Any]:
     try:
-        return tomllib.loads(FILE.read_text(encoding="utf-8-sig"))
-    except FileNotFoundError:
-        return {}
+        return tomllib.loads(path.read_text(encoding="utf-8-sig"))
     except UnicodeDecodeError:
-        raise GatepostError(f"{FILE} is not UTF-8 text. Save it again as UTF-8.") from None
+        raise GatepostError(f"{path} is not UTF-8 text. Save it again as UTF-8.") from None
     except tomllib.TOMLDecodeError as error:
         raise GatepostError(
-            f'{FILE} is not valid TOML: {error}. Write each line as name = "value".'
+            f'{path} is not valid TOML: {error}. Write each line as name = "value", with straight '
+            "quotes, and single ones around a backslash."
         ) from None
     except OSError as error:
-        raise GatepostError(f"Cannot read {FILE}: {error.strerror}.") from None
+        raise GatepostError(f"Cannot read {path}: {error.strerror}.") from None
+
+
+def _read_file() -> dict[str, Any]:
+    return read_toml(FILE) if FILE.exists() else {}

@@ -71,7 +71,7 @@ def in_process(*arguments, command=GATEPOST, port=0):
 
     def address():
         assert process.poll() is None, log.read_text()
-        return re.search(r"http://[\d.]+:\d+(?=\s)", log.read_text())
+        return re.search(r"https?://[\d.]+:\d+(?=\s)", log.read_text())
 
     try:
         process.url, process.log = eventually(address, 60)[0], log

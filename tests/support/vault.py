@@ -1,8 +1,5 @@
 """Driving the vault over raw HTTP, and a stand-in for the services behind its connections."""
 
-import sqlite3
-from contextlib import closing
-
 from starlette.requests import Request
 from starlette.responses import JSONResponse
 
@@ -98,8 +95,3 @@ class Upstream:
 def data_of(reply):
     [part] = reply.json()["result"]["message"]["parts"]
     return part["data"]
-
-
-def sql(statement, *values):
-    with closing(sqlite3.connect(".gatepost/gatepost.db")) as database, database:
-        return database.execute(statement, values).fetchall()

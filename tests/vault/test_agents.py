@@ -14,7 +14,8 @@ from mcp.client.sse import sse_client
 from support import wire
 from support.conformity import conforms
 from support.processes import need
-from support.vault import ADMIN, ADMIN_KEY, App, Vault, data_of, sql
+from support.store import sql
+from support.vault import ADMIN, ADMIN_KEY, App, Vault, data_of
 
 from gatepost.vault import create_vault
 

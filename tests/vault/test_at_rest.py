@@ -11,7 +11,8 @@ import httpx2
 import pytest
 from starlette.testclient import TestClient
 from support.processes import ROOT, eventually, in_process
-from support.vault import ADMIN, ADMIN_KEY, App, Vault, sql
+from support.store import on_each_database, sql, stored_bytes
+from support.vault import ADMIN, ADMIN_KEY, App, Vault
 
 from gatepost.store.envelope import Unopenable, seal, unseal
 from gatepost.vault import create_vault
@@ -31,6 +32,7 @@ def test_the_envelope_format(vector):
         assert len({seal(key, vector["place"], b"same") for _ in range(3)}) == 3
 
 
+@on_each_database
 def test_no_planted_value_is_found_anywhere(stack, upstream, caplog, capfd, gatepost):
     caplog.set_level(logging.DEBUG)
     planted, errors = ["planted-4f9c1e7a-brought", "planted-77ab02d3-guess", ADMIN_KEY], []
@@ -41,7 +43,7 @@ def test_no_planted_value_is_found_anywhere(stack, upstream, caplog, capfd, gate
             errors.append(reply.read() + str(reply.headers).encode())
 
     def on_disk():
-        return [path.read_bytes() for path in Path().rglob("*") if path.is_file()]
+        return [stored_bytes(), *(p.read_bytes() for p in Path().rglob("*") if p.is_file())]
 
     with TestClient(create_vault(admin_key=ADMIN_KEY), base_url="http://127.0.0.1") as http:
         http.event_hooks["response"].append(keep_errors)
@@ -124,6 +126,7 @@ def copy(source, target):
         """UPDATE records SET envelope = '{"suspended": false}' WHERE key = 'vault/apps/pay'""",
     ],
 )
+@on_each_database
 def test_damage_is_named_and_nothing_is_regenerated(clock, vault, damage):
     app, other = vault.enrol("pay"), vault.enrol("other")
     app.admin("PUT", "/secrets/api", secretValue="brought")
@@ -150,6 +153,7 @@ def test_damage_is_named_and_nothing_is_regenerated(clock, vault, damage):
     assert vault.enrol("pay").get().status_code == 200
 
 
+@on_each_database
 def test_an_application_whose_record_is_gone_is_not_overwritten(vault):
     vault.enrol()
     sql("DELETE FROM records WHERE key = 'vault/apps/pay'")
@@ -157,13 +161,14 @@ def test_an_application_whose_record_is_gone_is_not_overwritten(vault):
     assert vault.admin("DELETE", "/pay").status_code == 204
 
 
+@on_each_database
 def test_a_wrong_master_key_stops_the_vault_and_changes_nothing(gatepost, configure):
     with TestClient(create_vault(admin_key=ADMIN_KEY), base_url="http://127.0.0.1") as http:
         Vault(http).enrol()
-    before = Path(".gatepost/gatepost.db").read_bytes()
+    before = stored_bytes()
     configure(key="w" * 32)
     assert "does not open the store" in gatepost("vault", "serve", "--port", "0", code=1).stderr
-    assert Path(".gatepost/gatepost.db").read_bytes() == before
+    assert stored_bytes() == before
 
 
 def test_every_acknowledged_secret_survives_kill_9(configure, gatepost):

@@ -11,7 +11,8 @@ import pytest
 from fastapi import FastAPI
 from starlette.responses import Response
 from support.processes import GATEPOST, in_process
-from support.vault import ADMIN_KEY, Vault, sql
+from support.store import sql
+from support.vault import ADMIN_KEY, Vault
 
 from gatepost import Service, role
 from gatepost.client import AsyncVaultClient, CallError, VaultClient

@@ -3,7 +3,10 @@
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
-from support.vault import ADMIN, ADMIN_KEY, App, sql
+from support.store import on_each_database, sql
+from support.vault import ADMIN, ADMIN_KEY, App
+
+pytestmark = on_each_database
 
 
 def test_an_application_is_pending_until_it_uses_its_token_once(vault):

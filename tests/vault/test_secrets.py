@@ -3,6 +3,9 @@
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
+from support.store import on_each_database
+
+pytestmark = on_each_database
 
 
 def test_a_generated_secret_is_renewed_once_when_many_read_it_after_expiry(clock, vault):

@@ -1,7 +1,9 @@
 """The chain: each record's MAC covers its fields and the MAC before it.
 
-Every process writes a chain of its own, so processes share no lock. A chain's head (its latest
-position and MAC) is signed and kept in a file, so records cut from the end of the table show.
+Every process writes a chain of its own, so processes share no lock. A chain's two ends are signed:
+its head, so that records cut from the end show, and its start, which moves when it is pruned. Both
+are in the database, where any machine can check them. The head is in a file too, against a
+database that is put back to an earlier state.
 """
 
 import hmac
@@ -9,11 +11,10 @@ import json
 import re
 from collections.abc import Mapping
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any, Literal, NamedTuple
 
 from gatepost.store import Store
 from gatepost.store.files import create_private
-from gatepost.store.store import HEADS_FOLDER
 
 FIELDS = (
     "chain",
@@ -30,58 +31,68 @@ FIELDS = (
     "reference",
     "count",
 )
+End = Literal["start", "head"]
+
 _CHAIN_ID = re.compile(r"[0-9a-f]{16}")
-_HEAD = re.compile(rb"(\d{20}) ([0-9a-f]{64}) [0-9a-f]{64}\r?\n")
+_SIGNED = re.compile(r"([0-9]{20}) ([0-9a-f]{64}) [0-9a-f]{64}")
 # The standard library's output is stable between versions, which stored MACs depend on.
 _canonical = json.JSONEncoder(separators=(",", ":"), default=repr).encode
 
 
-class Head(NamedTuple):
+class Link(NamedTuple):
     position: int
     mac: str
 
 
-START = Head(0, "0" * 64)
+ORIGIN = Link(0, "0" * 64)
 
 
 class Chains:
     def __init__(self, store: Store) -> None:
         self._record_key = store.key("audit record")
-        self._head_key = store.key("audit head")
-        self._folder = store.folder / HEADS_FOLDER
+        self._keys = {"start": store.key("audit start"), "head": store.key("audit head")}
+        self._folder = store.heads
 
-    def mac(self, previous: Head, record: Mapping[Any, Any]) -> str:
+    def mac(self, previous: Link, record: Mapping[Any, Any]) -> str:
         message = _canonical([previous.mac, *(record[field] for field in FIELDS)])
         return hmac.digest(self._record_key, message.encode(), "sha256").hex()
 
-    def begin(self, chain: str) -> None:
-        """Call before a chain's first record, so that a chain without a head is always a fault."""
-        if not self.path(chain).exists():
-            create_private(self.path(chain), self._signed(chain, START))
+    def fault_in(self, record: Mapping[Any, Any], previous: Link) -> str:
+        if record["position"] != previous.position + 1:
+            return "the record before it in its chain was removed or moved"
+        is_whole = record["mac"] == self.mac(previous, record)
+        return "" if is_whole else "it was changed after it was written"
 
-    def advance(self, chain: str, head: Head) -> None:
+    def signed(self, chain: str, end: End, link: Link) -> str:
+        text = f"{link.position:020} {link.mac}"
+        signature = hmac.digest(self._keys[end], f"{chain} {text}".encode(), "sha256")
+        return f"{text} {signature.hex()}"
+
+    def checked(self, chain: str, end: End, text: object) -> Link | None:
+        """The link that `text` names, or None if it is forged."""
+        if not (match := _SIGNED.fullmatch(str(text).strip())):
+            return None
+        link = Link(int(match[1]), match[2])
+        return link if hmac.compare_digest(match[0], self.signed(chain, end, link)) else None
+
+    def begin_file(self, chain: str) -> None:
+        """Call before a chain's first record, so that a chain without its file is a fault."""
+        if not self.path(chain).exists():
+            create_private(self.path(chain), f"{self.signed(chain, 'head', ORIGIN)}\n".encode())
+
+    def advance_file(self, chain: str, head: Link) -> None:
         # Written in place at a fixed length and not synced: after a crash it is at worst behind.
         with self.path(chain).open("r+b", buffering=0) as file:
-            file.write(self._signed(chain, head))
+            file.write(self.signed(chain, "head", head).encode())
 
-    def head(self, chain: str) -> Head | None:
-        """The chain's signed head, or None if it is missing or forged."""
+    def filed_head(self, chain: str) -> Link | None:
         if not _CHAIN_ID.fullmatch(chain) or not self.path(chain).is_file():
             return None
-        if not (match := _HEAD.fullmatch(self.path(chain).read_bytes())):
-            return None
-        head = Head(int(match[1]), match[2].decode())
-        signed = self._signed(chain, head)
-        return head if hmac.compare_digest(match[0].rstrip(), signed.rstrip()) else None
+        return self.checked(chain, "head", self.path(chain).read_text("ascii", "replace"))
 
-    def known(self) -> list[str]:
+    def filed(self) -> list[str]:
         names = sorted(path.name for path in self._folder.glob("*"))
         return [name for name in names if _CHAIN_ID.fullmatch(name)]
 
     def path(self, chain: str) -> Path:
         return self._folder / chain
-
-    def _signed(self, chain: str, head: Head) -> bytes:
-        text = f"{head.position:020} {head.mac}"
-        signature = hmac.digest(self._head_key, f"{chain} {text}".encode(), "sha256")
-        return f"{text} {signature.hex()}\n".encode()

@@ -1,6 +1,5 @@
 """Writing the audit log. If records cannot be written, calls are refused."""
 
-import asyncio
 import hashlib
 import secrets
 import threading
@@ -9,21 +8,30 @@ from concurrent.futures import Future
 from contextlib import contextmanager, suppress
 from typing import Any
 
-from sqlalchemy import Connection, insert
+from sqlalchemy import Connection, insert, select, text
 
-from gatepost.audit.chain import START, Chains, Head
+from gatepost.audit.chain import ORIGIN, Chains, Link
 from gatepost.audit.repeats import Repeats
 from gatepost.core.events import Event
 from gatepost.core.faults import logger
 from gatepost.core.json_text import clip, dumps
 from gatepost.core.outcomes import Unavailable
 from gatepost.store import Store, tables
+from gatepost.store.database import Statement, cause_of
+from gatepost.store.writer import PATIENCE_S
 
 MAX_ARGUMENT_BYTES = 4096
 MAX_HELD_RECORDS = 10_000  # kept in memory while the store cannot be written
 
 Record = dict[str, Any]
+_LANDED = "landed"  # in place of the MAC of a held record that is found in the database
 _INSERT = insert(tables.audit)
+_ADVANCE = Statement(
+    text(
+        "INSERT INTO audit_chains (chain, start, head) VALUES (:chain, :start, :head) "
+        "ON CONFLICT (chain) DO UPDATE SET head = excluded.head"
+    )
+)
 
 
 class _Batch:
@@ -44,7 +52,8 @@ class AuditLog:
         self._writer = store.writer
         self._chains = Chains(store)
         self._chain = secrets.token_hex(8)
-        self._head = START
+        self._head = ORIGIN
+        self._start = self._chains.signed(self._chain, "start", ORIGIN)
         self._repeats = Repeats(self._add)
         self._lock = threading.RLock()
         self._open = _Batch()
@@ -53,11 +62,11 @@ class AuditLog:
         self._failing = False
 
     async def commit(self, event: Event) -> None:
-        await asyncio.wrap_future(self._add_awaited(event))
+        await self._writer.wait(self._add_awaited(event))
 
     async def require_working(self) -> None:
-        if self._failing:
-            await asyncio.wrap_future(self._flush())
+        if self._failing or len(self._open.records) >= MAX_HELD_RECORDS:
+            await self._writer.wait(self._flush())
 
     def note(self, event: Event) -> None:
         self._add(event, 1)
@@ -67,8 +76,8 @@ class AuditLog:
 
     def close(self) -> None:
         self._repeats.end_window()
-        with suppress(Unavailable):
-            self._flush().result()
+        with suppress(Unavailable, TimeoutError):
+            self._flush().result(PATIENCE_S)
 
     def _add(self, event: Event, count: int) -> None:
         record = _record(event, count)
@@ -96,7 +105,8 @@ class AuditLog:
     def _submit(self) -> None:
         if not self._submitted:
             self._submitted = True
-            self._writer.submit(self._write, urgent=self._open.urgent).add_done_callback(self._done)
+            job = self._writer.submit(self._write, urgent=self._open.urgent, alone=False)
+            job.add_done_callback(self._done)
 
     def _take(self) -> _Batch:
         with self._lock:
@@ -104,30 +114,48 @@ class AuditLog:
                 self._sent, self._open = self._open, _Batch()
             return self._sent
 
-    def _write(self, connection: Connection) -> Head:
-        return self._insert(connection, self._take().records)
+    def _write(self, connection: Connection) -> Link:
+        batch = self._take()
+        if self._failing:
+            self._catch_up(connection, batch)
+        return self._insert(connection, [r for r in batch.records if r["mac"] != _LANDED])
 
-    def _insert(self, connection: Connection, records: list[Record]) -> Head:
+    def _catch_up(self, connection: Connection, batch: _Batch) -> None:
+        """A commit may have landed though its connection broke. Go on from where the chain is."""
+        head = connection.scalar(select(tables.audit_chains.c.head).filter_by(chain=self._chain))
+        stored = self._chains.checked(self._chain, "head", head)
+        if stored is None or stored.position <= self._head.position:
+            return
+        since = select(tables.audit.c.mac).filter_by(chain=self._chain)
+        landed = {*connection.scalars(since.where(tables.audit.c.position > self._head.position))}
+        self._head = stored
+        for record in batch.records:
+            if record["mac"] in landed:
+                record["mac"] = _LANDED
+
+    def _insert(self, connection: Connection, records: list[Record]) -> Link:
         head = self._head
         if not records:
             return head
-        if head is START:
-            self._chains.begin(self._chain)
+        if head is ORIGIN:
+            self._chains.begin_file(self._chain)
         for record in records:
             record["chain"], record["position"] = self._chain, head.position + 1
             record["mac"] = self._chains.mac(head, record)
-            head = Head(record["position"], record["mac"])
+            head = Link(record["position"], record["mac"])
         connection.execute(_INSERT, records)
+        signed = self._chains.signed(self._chain, "head", head)
+        _ADVANCE.run(connection, {"chain": self._chain, "start": self._start, "head": signed})
         return head
 
-    def _done(self, outcome: Future[Head]) -> None:
+    def _done(self, outcome: Future[Link]) -> None:
         batch = self._take()
         error = outcome.exception()
         if error is None:
             self._head = outcome.result()
             self._save_head()
         elif not isinstance(error, Unavailable):
-            logger.error("Cannot write the audit log: %s", getattr(error, "orig", error))
+            logger.error("Cannot write the audit log: %s", cause_of(error))
         with self._lock:
             self._sent, self._submitted, self._failing = None, False, error is not None
             if error is not None:
@@ -146,8 +174,8 @@ class AuditLog:
 
     def _save_head(self) -> None:
         try:
-            if self._head is not START:
-                self._chains.advance(self._chain, self._head)
+            if self._head is not ORIGIN:
+                self._chains.advance_file(self._chain, self._head)
         except OSError as error:
             logger.error("Cannot save the audit chain's head: %s", error)
 
@@ -166,19 +194,20 @@ def _record(event: Event, count: int) -> Record:
     return {
         "time": tables.now(),
         "outcome": event.outcome,
-        "caller": _storable(event.caller.name),
-        "issuer": _storable(event.caller.issuer) if event.caller.name else "",
-        "address": _storable(event.caller.address),
+        "caller": storable(event.caller.name),
+        "issuer": storable(event.caller.issuer) if event.caller.name else "",
+        "address": storable(event.caller.address),
         "via": event.via,
         "action": event.action,
-        "reason": _storable(event.reason),
+        "reason": storable(event.reason),
         "arguments": None if event.arguments is None else _abridged(event.arguments),
         "reference": event.reference,
         "count": count,
+        "mac": "",
     }
 
 
-def _storable(text: str) -> str:
+def storable(text: str) -> str:
     # One record that the database refuses would hold up every record behind it.
     if text.isprintable() and len(text) <= 500:
         return text

@@ -11,7 +11,9 @@ from gatepost.core.json_text import printable
 _COMMANDS = (
     "demo",
     "serve",
+    "guard",
     "vault",
+    "check",
     "users",
     "keys",
     "audit",

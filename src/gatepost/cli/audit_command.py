@@ -1,22 +1,26 @@
 """gatepost audit"""
 
+import asyncio
 import json
+from contextlib import closing
 from pathlib import Path
 from typing import Any
 
 import click
 
-from gatepost.audit import reading
+from gatepost.audit import reading, retention, verifying
+from gatepost.audit.log import AuditLog
 from gatepost.cli.output import echo_table
 from gatepost.cli.store_options import Moment, data_option, json_option, open_store
 from gatepost.core.events import OUTCOMES
+from gatepost.store.tables import to_iso
 
 TABLE_ROWS = 100
 
 
 @click.group("audit")
 def command() -> None:
-    """Read and check the audit log."""
+    """Read, check and prune the audit log."""
 
 
 @command.command("list")
@@ -58,7 +62,17 @@ def list_records(last: int | None, as_json: bool, data: Path | None, **filters: 
 def verify(data: Path | None) -> None:
     """Check that no record was changed or removed. Exits 1 and names the first bad one."""
     with open_store(data, must_exist=True) as store:
-        click.echo(f"The audit log is whole: {reading.verify(store)} record(s).")
+        click.echo(f"The audit log is whole: {verifying.verify(store)} record(s).")
+
+
+@command.command()
+@click.option("--before", required=True, type=Moment(direction=-1), help="As 90d or 2027-01-31.")
+@data_option
+def prune(before: int, data: Path | None) -> None:
+    """Remove old records for good. The rest still verify."""
+    with open_store(data, must_exist=True) as store, closing(AuditLog(store)) as log:
+        removed = asyncio.run(retention.prune(store, log, before, "cli"))
+    click.echo(f"Removed {removed} record(s) from before {to_iso(before)}.")
 
 
 def _row(record: dict[str, Any], headings: list[str]) -> list[object]:

@@ -9,19 +9,21 @@ from pathlib import Path
 import click
 
 from gatepost.cli import server
+from gatepost.cli.server_options import port_option
 from gatepost.cli.store_options import data_option
 from gatepost.demo import USERS, make_service
 from gatepost.settings import load_settings
 
 
 @click.command("demo")
-@server.port_option
+@port_option()
 @data_option
 def command(port: int | None, data: Path | None) -> None:
     """Run the car-booking agent, on this machine only."""
-    # Its passwords are public, so no setting may open it to the network.
-    settings = load_settings(port=port, data=data, host="127.0.0.1")
-    server.run(make_service(), settings, lambda url: _greeting(url, data))
+    # Its passwords are public, so no setting may open it to the network. Its bookings are in
+    # one process's memory.
+    settings = load_settings(port=port, data=data, host="127.0.0.1", workers=1)
+    server.run(make_service, settings, lambda _, __, url: _greeting(url, data))
 
 
 def _greeting(url: str, data: Path | None) -> str:

@@ -6,7 +6,7 @@ from pathlib import Path
 
 import click
 
-from gatepost.application import at_home
+from gatepost.assembly import at_home
 from gatepost.cli.call_command import split_pairs
 from gatepost.cli.loading import load_service
 from gatepost.cli.store_options import data_option, open_store, roles_option
@@ -17,7 +17,7 @@ from gatepost.core.errors import GatepostError
 from gatepost.core.events import Event
 from gatepost.core.gate import Gate, Proposal, Visit
 from gatepost.core.json_text import printable
-from gatepost.core.limits import Limiter
+from gatepost.core.limits import MemoryLimiter
 from gatepost.core.outcomes import Invalid, Refusal
 from gatepost.core.schemas import typed
 from gatepost.identity import keys
@@ -67,6 +67,7 @@ def command(
             f"There is no action {action_name!r}. Use one of: {', '.join(actions)}."
         )
     action = at_home(actions[action_name], settings.caller_is_issuer)
+    action.signature.closed = None  # of an upstream's tool, only the rule is known here
     try:
         described = roles or scopes or issuer != LOCAL or not name
         caller = (
@@ -76,7 +77,7 @@ def command(
         raise GatepostError(f"{error} Check --as and --issuer.") from None
     fields = action.signature.input_schema["properties"]
     arguments = {key: typed(text, fields.get(key, {})) for key, text in split_pairs(pairs).items()}
-    gate = Gate(Limiter(), settings.rate_limit, notebook := _Notebook(), Catalogue([action]))
+    gate = Gate(MemoryLimiter(), settings.rate_limit, notebook := _Notebook(), Catalogue([action]))
     try:
         permit = asyncio.run(gate.clear(Visit(caller, "cli"), Proposal(action.name, arguments)))
         verdict = f"{'Waits for approval' if permit.needs_approval else 'Allowed'}: {permit.reason}"

@@ -1,4 +1,4 @@
-"""Finding the service that `module:name` or `file.py[:name]` means."""
+"""Finding the service that `module:name`, `file.py[:name]` or a guard file means."""
 
 import importlib
 import importlib.util
@@ -20,6 +20,10 @@ def split_target(app: str) -> tuple[str, str]:
 
 
 def load_service(app: str) -> Service:
+    if app.endswith(".toml"):
+        from gatepost.guard import create_guard  # slow to import
+
+        return create_guard(app)
     place, name = split_target(app)
     module = _load(place)
     services = {key: value for key, value in vars(module).items() if isinstance(value, Service)}

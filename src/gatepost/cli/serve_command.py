@@ -2,6 +2,7 @@
 
 import shlex
 import sys
+from functools import partial
 from pathlib import Path
 
 import click
@@ -9,28 +10,26 @@ import click
 from gatepost import A2a, Console, Mcp, Rest, Service
 from gatepost.cli import server
 from gatepost.cli.loading import load_service, split_target
-from gatepost.cli.store_options import data_option
-from gatepost.settings import load_settings
+from gatepost.cli.server_options import server_options
+from gatepost.settings import Settings, load_settings
 
 
 @click.command("serve")
 @click.argument("app")
-@click.option("--host", help="The address to listen on.  [default: 127.0.0.1]")
-@server.port_option
 @click.option("--reload", is_flag=True, help="Restart when a Python file changes.")
-@data_option
+@server_options()
 def command(app: str, reload: bool, **flags: object) -> None:
     """Serve APP, which is module:name or file.py[:name]."""
     settings = load_settings(**flags)
     if reload:
         _serve_and_watch(app, flags)
         return
-    service = load_service(app)
-    server.run(service, settings, lambda url: _greeting(service, url, settings.data))
+    server.run(partial(load_service, app), settings, greeting)
 
 
-def _greeting(service: Service, url: str, data: Path) -> str:
-    lines = [f"{service.name} is serving {len(service._actions)} action(s) at {url}"]
+def greeting(service: Service, settings: Settings, url: str) -> str:
+    count = sum(not action.signature.closed for action in service._actions.values())
+    lines = [f"{service.name} is serving {count} action(s) at {url}"]
     for entrance in service._entrances:
         if isinstance(entrance, Mcp):
             lines.append(f"  MCP   {url}{entrance.paths[0]}")
@@ -41,7 +40,7 @@ def _greeting(service: Service, url: str, data: Path) -> str:
             lines.append(f"  REST  {url}{entrance.path.rstrip('/')}{document}")
         elif isinstance(entrance, Console):
             lines.append(f"  Web   {url}{entrance.path}")
-    return "\n".join([*lines, f"  Data  {data}"])
+    return "\n".join([*lines, f"  Data  {settings.place}"])
 
 
 def _serve_and_watch(app: str, flags: dict[str, object]) -> None:
@@ -49,7 +48,9 @@ def _serve_and_watch(app: str, flags: dict[str, object]) -> None:
 
     place = Path(split_target(app)[0])
     folders = {Path.cwd(), *([place.resolve().parent] if place.is_file() else [])}
-    given = [f"--{name}={value}" for name, value in flags.items() if value is not None]
+    given = [
+        f"--{name.replace('_', '-')}={value}" for name, value in flags.items() if value is not None
+    ]
     # -B: a cached module is trusted if its source has the same size and second as before.
     words = [sys.executable, "-B", "-m", "gatepost", "serve", app, *given]
     watchfiles.run_process(

@@ -1,58 +1,79 @@
 """Running a service under uvicorn."""
 
-import ipaddress
-import logging
 import socket
 from collections.abc import Callable
+from functools import partial
 
 import click
 import uvicorn
 
+from gatepost.cli import review, workers
 from gatepost.core.errors import GatepostError
 from gatepost.core.faults import logger
 from gatepost.service import Service
-from gatepost.settings import Settings, unread_settings
+from gatepost.settings import Settings
+from gatepost.telemetry import logs
 
-port_option = click.option("--port", type=int, help="0 picks a free one.  [default: 7860]")
+Greeting = Callable[[Service, Settings, str], str]  # is given the URL
 
 
-def run(service: Service, settings: Settings, greeting: Callable[[str], str]) -> None:
-    """Serve until interrupted. `greeting` is given the URL once connections are accepted."""
-    logging.basicConfig(format="%(asctime)s %(levelname)s %(message)s")
-    for name in unread_settings():
-        logger.warning("%s is not a setting of this service, and has no effect.", name)
-    with _listen(settings) as listener:
-        service._open(settings)
-        address, port = listener.getsockname()[:2]
-        if not ipaddress.ip_address(address).is_loopback and settings.public_url is None:
-            logger.warning(
-                "Listening beyond this machine without TLS. Put a TLS proxy in front, and set "
-                "GATEPOST_PUBLIC_URL to its URL."
-            )
-        config = uvicorn.Config(
-            service,
-            lifespan="on",
-            ws="none",
-            log_config=None,
-            access_log=False,  # the audit log has the calls, and a URL may hold a session id
-            server_header=False,
-            # uvicorn's default would believe X-Forwarded-For from any process on this machine.
-            proxy_headers=bool(settings.trusted_proxies),
-            forwarded_allow_ips=settings.trusted_proxies,
-            timeout_graceful_shutdown=settings.drain_s,
-        )
-        url = f"http://{f'[{address}]' if ':' in address else address}:{port}"
+def run(make: Callable[[], Service], settings: Settings, greeting: Greeting) -> None:
+    """Serve until interrupted. Workers get `make` and `greeting` pickled."""
+    review.require_usable_tls(settings)
+    try:
+        if settings.workers == 1:
+            service = make()
+            with _listen(settings) as listener:
+                _serve(lambda: service, settings, greeting, listener, click.echo, is_first=True)
+        else:
+            logs.configure(settings.log_format)
+            with _listen(settings) as listener:
+                serve = partial(_serve, make, settings, greeting, listener)
+                workers.supervise(serve, settings.workers)
+    except KeyboardInterrupt:
+        click.echo("Stopped.")
 
-        class Server(uvicorn.Server):
-            async def startup(self, sockets: list[socket.socket] | None = None) -> None:
-                await service._start()  # here, so that its failure is the command's own
-                await super().startup(sockets)
-                click.echo(greeting(url))
 
-        try:
-            Server(config).run([listener])
-        except KeyboardInterrupt:
-            click.echo("Stopped.")
+def _serve(
+    make: Callable[[], Service],
+    settings: Settings,
+    greeting: Greeting,
+    listener: socket.socket,
+    on_ready: Callable[[str], object],
+    *,
+    is_first: bool,
+) -> None:
+    service = make()
+    logs.configure(settings.log_format)
+    for warning in review.weaknesses(settings) if is_first else ():
+        logger.warning("%s", warning)
+    service._open(settings)
+    config = uvicorn.Config(
+        service,
+        lifespan="on",
+        ws="none",
+        log_config=None,
+        access_log=False,  # a URL may hold a session id
+        server_header=False,
+        # uvicorn's default would believe X-Forwarded-For from any process on this machine.
+        proxy_headers=bool(settings.trusted_proxies),
+        forwarded_allow_ips=settings.trusted_proxies,
+        timeout_keep_alive=75,  # past a proxy's 60, so that it never sends into a closing socket
+        timeout_graceful_shutdown=settings.drain_s,
+        ssl_certfile=settings.tls_cert,
+        ssl_keyfile=settings.tls_key,
+    )
+    address, port = listener.getsockname()[:2]
+    host = f"[{address}]" if ":" in address else address
+
+    class Server(uvicorn.Server):
+        async def startup(self, sockets: list[socket.socket] | None = None) -> None:
+            await service._start()  # here, so that its failure is the command's own
+            await super().startup(sockets)
+            url = f"{'https' if settings.tls_cert else 'http'}://{host}:{port}"
+            on_ready(greeting(service, settings, url))
+
+    Server(config).run([listener])
 
 
 def _listen(settings: Settings) -> socket.socket:

@@ -5,12 +5,14 @@ from pathlib import Path
 import click
 
 from gatepost.audit.log import recorded
-from gatepost.audit.reading import verify
-from gatepost.cli.store_options import data_option, open_store
+from gatepost.audit.verifying import verify
+from gatepost.cli.store_options import data_option, open_store, opened
 from gatepost.core.errors import GatepostError
 from gatepost.identity.names import change
 from gatepost.settings import load_settings
 from gatepost.store import Store, backup, master_key
+from gatepost.store.copying import copy_store
+from gatepost.store.sqlite import Sqlite
 from gatepost.store.storage import damaged_records
 
 _FILE = click.Path(path_type=Path, dir_okay=False)
@@ -18,7 +20,7 @@ _FILE = click.Path(path_type=Path, dir_okay=False)
 
 @click.group("store")
 def command() -> None:
-    """Back up and restore the store, and rotate its master key."""
+    """Back up, restore and copy the store, and rotate its master key."""
 
 
 @command.command("backup")
@@ -50,6 +52,25 @@ def restore(file: Path, damaged: bool, data: Path | None) -> None:
     click.echo(f"Restored {file} into {settings.data}.")
 
 
+@command.command()
+@click.argument("url", required=False)
+@data_option
+def copy(url: str | None, data: Path | None) -> None:
+    """Copy the SQLite store into the empty PostgreSQL database at URL or GATEPOST_DATABASE_URL.
+
+    Stop the servers first: what they write afterwards stays behind.
+    """
+    target = load_settings(data=data, database_url=url)
+    if target.database_url is None:
+        raise GatepostError("Name the database, as in postgresql://USER@HOST/NAME.")
+    with opened(target.model_copy(update={"database_url": None}), must_exist=True) as source:
+        copy_store(source, target, lambda table, rows: click.echo(f"{rows:>10}  {table}"))
+    with opened(target, must_exist=True) as store:
+        click.echo(f"Copied into {store.place}. It opens with the same master key.")
+        if findings := _findings(store):
+            raise GatepostError(f"The store is damaged, and so is its copy. {findings}")
+
+
 @command.command("rotate-key")
 @click.option("--new-key-file", type=_FILE, help="Use the key in this file; made if it is missing.")
 @data_option
@@ -58,8 +79,9 @@ def rotate_key(new_key_file: Path | None, data: Path | None) -> None:
     settings, new_file = load_settings(data=data), new_key_file and new_key_file.absolute()
     with open_store(data, must_exist=True) as store:
         with recorded(store, change("store rotate-key")) as connection:
-            path = master_key.rotate(connection, settings, new_file)
-        store.database.erase_old_pages()
+            path = master_key.rotate(connection, settings, store.place, new_file)
+        if isinstance(store.database, Sqlite):
+            store.database.erase_old_pages()
     if new_file:
         click.echo(f"Now point GATEPOST_KEY_FILE at {path}, or put its content in GATEPOST_KEY.")
     else:

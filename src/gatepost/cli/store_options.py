@@ -10,9 +10,11 @@ import click
 from sqlalchemy.exc import DBAPIError
 
 from gatepost.core.errors import GatepostError
-from gatepost.settings import load_settings
+from gatepost.core.outcomes import Unavailable
+from gatepost.settings import Settings, load_settings
 from gatepost.store import Store
-from gatepost.store.store import FILE_NAME
+from gatepost.store.database import cause_of
+from gatepost.store.store import NoStore
 from gatepost.store.tables import from_datetime
 
 _UNITS = {"s": "seconds", "m": "minutes", "h": "hours", "d": "days", "w": "weeks"}
@@ -33,21 +35,24 @@ json_option = click.option("--json", "as_json", is_flag=True, help="Print JSON."
 
 @contextmanager
 def open_store(data: Path | None, *, must_exist: bool = False, remedy: str = "") -> Iterator[Store]:
-    settings = load_settings(data=data)
-    is_new = not (settings.data / FILE_NAME).is_file()
-    if must_exist and is_new:
-        raise GatepostError(
-            f"There is no store in {settings.data}. Name its folder with --data or GATEPOST_DATA. "
-            f"{remedy}".strip()
-        )
-    with Store(settings) as store:
-        if is_new:
-            click.echo(f"Made a new store in {settings.data}.", err=True)
+    with opened(load_settings(data=data), must_exist=must_exist, remedy=remedy) as store:
+        yield store
+
+
+@contextmanager
+def opened(settings: Settings, *, must_exist: bool, remedy: str = "") -> Iterator[Store]:
+    try:
+        store = Store(settings, create=not must_exist)
+    except NoStore as error:
+        raise GatepostError(f"{error} {remedy}".strip()) from None
+    with store:
+        if store.is_new:
+            click.echo(f"Made a new store in {store.place}.", err=True)
         try:
             yield store
-        except DBAPIError as error:
+        except (DBAPIError, Unavailable) as error:
             raise GatepostError(
-                f"The store in {settings.data} failed: {error.orig}. Check the disk and retry."
+                f"The store in {store.place} failed: {cause_of(error)}. Mend that, and try again."
             ) from None
 
 

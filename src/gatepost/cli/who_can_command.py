@@ -5,7 +5,7 @@ from pathlib import Path
 import click
 from pydantic import ValidationError
 
-from gatepost.application import at_home
+from gatepost.assembly import at_home
 from gatepost.cli.loading import load_service
 from gatepost.cli.output import echo_json, echo_table
 from gatepost.cli.store_options import json_option

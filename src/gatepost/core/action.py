@@ -4,7 +4,7 @@ import inspect
 import re
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
-from functools import wraps
+from functools import cache, wraps
 from typing import Any, Literal
 
 from gatepost.core.completion import Completer, Suggest
@@ -47,6 +47,7 @@ class Declaration:
     complete: Mapping[str, Suggest] = field(default_factory=dict)
     uri: str = ""
     media_type: str | None = None
+    signature: Signature | None = None  # in place of the function's
 
 
 class Action:
@@ -62,7 +63,9 @@ class Action:
         try:
             _require_servable(declared.function, self.listed_name)
             _require_plain_options(declared)
-            self.signature = Signature(declared.function, str if declared.uri else rename)
+            self.signature = declared.signature or Signature(
+                declared.function, str if declared.uri else rename
+            )
             self.rule = _rule(declared.allow, self.signature)
             self.approve_by, self.exempt = _approval(declared, self.signature)
             self.limit = _limit(declared.limit)
@@ -70,8 +73,6 @@ class Action:
             self.completers = _completers(declared, self.signature)
         except DefinitionError as error:
             raise self.mistake(str(error)) from None
-        self.title = _title(self.listed_name)
-        self.description = declared.description or self.signature.description or self.title
         self.group = declared.group
         self.read_only = declared.read_only
         self.idempotent = declared.idempotent or declared.read_only
@@ -82,10 +83,23 @@ class Action:
         self.sensitive = bool(declared.sensitive)
         self.hides_arguments = self.sensitive and declared.sensitive != "result"
         self.conceal = declared.conceal
-        # Whether text that may quote the arguments, such as an error's, must not be kept.
-        self.private = self.sensitive or self.signature.holds_secret
+
+    @property
+    def title(self) -> str:
+        return self.signature.title or _title(self.listed_name)
+
+    @property
+    def description(self) -> str:
+        return self.declared.description or self.signature.description or self.title
+
+    @property
+    def private(self) -> bool:
+        """Whether text that may quote the arguments, such as an error's, must not be kept."""
+        return self.sensitive or self.signature.holds_secret
 
     def done(self, result: Any) -> Done:
+        if isinstance(result, Done):
+            return result
         if self.template and isinstance(result, bytes):
             return Done(File(data=result).model_dump(mode="json"), "content")
         return Done(self.signature.to_json(result), kind_of(result))
@@ -97,6 +111,14 @@ class Action:
 def qualified(kind: ActionKind, name: str) -> str:
     """The name in the audit log and in limits, where the three kinds must not collide."""
     return name if kind == "action" else f"{kind}:{name}"
+
+
+def arguments_in_rules(declared: Declaration) -> list[str]:
+    rules = [
+        require_rule(rule) for rule in (declared.allow, declared.approve_by) if rule is not None
+    ]
+    rules += [check(declared.approve_if)] if callable(declared.approve_if) else []
+    return [name for rule in rules for _, name in arguments_named(rule)]
 
 
 def _require_servable(function: Callable[..., Any], name: str) -> None:
@@ -191,6 +213,7 @@ def _camel_case(name: str) -> str:
     return re.sub(r"(?<=[^_])_+([^_])", lambda match: match[1].upper(), name)
 
 
+@cache
 def _title(name: str) -> str:
     words = re.sub(r"(?<=[a-z0-9])(?=[A-Z])|[_.-]+", " ", name).split()
     return " ".join(word[0].upper() + word[1:] for word in words) or name

@@ -2,8 +2,8 @@
 
 import ipaddress
 from collections.abc import Iterable
-from dataclasses import dataclass, field
-from typing import NoReturn
+from dataclasses import asdict, dataclass, field
+from typing import Any, NoReturn
 
 from gatepost.core.limits import parse_limit
 
@@ -65,6 +65,11 @@ class Caller:
     def __get_pydantic_core_schema__(cls, *_: object) -> NoReturn:
         # Inside a model or a list, a Caller would be filled in by the client.
         raise TypeError("a Caller must be a parameter of its own, as in `caller: Caller`")
+
+
+def as_json(caller: Caller) -> dict[str, Any]:
+    """`Caller(**this)` gives the same caller."""
+    return asdict(caller) | {"roles": [*caller.roles], "scopes": [*caller.scopes]}
 
 
 def owner_of(caller: Caller) -> str:

@@ -21,13 +21,16 @@ class Catalogue:
             for action in self.actions.values()
         ]
         self._rules = list(numbers)
+        self._may_close = any(action.declared.signature for action in self.actions.values())
 
     async def visible_to(self, caller: Caller) -> list[Action]:
         shown = [(await decide(rule, caller)).answer is not Answer.NO for rule in self._rules]
         if self._step_up:
             curable = [bool(await curing_scopes(rule, caller, None)) for rule in self._rules]
-            return [a for n, a in self._by_rule if shown[n] or (curable[n] and not a.conceal)]
-        return [action for number, action in self._by_rule if shown[number]]
+            found = [a for n, a in self._by_rule if shown[n] or (curable[n] and not a.conceal)]
+        else:
+            found = [action for number, action in self._by_rule if shown[number]]
+        return [a for a in found if not a.signature.closed] if self._may_close else found
 
     async def unknown(self, name: str, caller: Caller) -> Unknown:
         """The refusal for a name that does not exist, with a hint from the caller's own list."""

@@ -10,9 +10,15 @@ Listener = Callable[[str | None], None]  # is given a resource's URI, or None fo
 class Changes:
     def __init__(self) -> None:
         self._listeners: set[Listener] = set()
+        self.messengers: set[Callable[[str | None], object]] = set()  # to other processes
 
     def announce(self, uri: str | None) -> None:
         """Safe from any thread."""
+        self.announce_here(uri)
+        for messenger in self.messengers.copy():
+            messenger(uri)
+
+    def announce_here(self, uri: str | None) -> None:
         for listener in self._listeners.copy():
             with suppress(RuntimeError):  # its event loop has just closed
                 listener(uri)

@@ -1,5 +1,8 @@
 """Errors meant for the developer or the operator. Refusals of callers are in `outcomes`."""
 
+from collections.abc import Iterator
+from contextlib import contextmanager
+
 
 class GatepostError(Exception):
     """A problem whose message names the cause and the remedy, and holds no secret."""
@@ -20,3 +23,13 @@ class ActionError(Exception):
             raise ValueError("An ActionError's status is from 400 to 599.")
         super().__init__(message)
         self.status = status
+
+
+@contextmanager
+def needing_extra(name: str) -> Iterator[None]:
+    try:
+        yield
+    except ImportError:
+        raise GatepostError(
+            f"This needs gatepost's extra {name!r}. In its clone, run: pip install '.[{name}]'"
+        ) from None

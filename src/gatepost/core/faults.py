@@ -24,3 +24,21 @@ def report(error: BaseException, where: str, reference: str = "", *, private: bo
     else:
         logger.error("%s raised (reference %s)", where, reference, exc_info=error)
     return f"Internal error. The operator can find it in the log under reference {reference}."
+
+
+class Outage:
+    """Logs when something stops working and when it works again, and not each call in between."""
+
+    def __init__(self, what: str) -> None:
+        self._what = what
+        self._cause = ""
+
+    def began(self, cause: str) -> None:
+        if cause != self._cause:
+            self._cause = cause
+            logger.error("%s fails: %s", self._what, cause)
+
+    def ended(self) -> None:
+        if self._cause:
+            self._cause = ""
+            logger.warning("%s works again.", self._what)

@@ -45,7 +45,7 @@ from gatepost.core.rules import (
     scopes_named,
 )
 from gatepost.core.signature import Checked
-from gatepost.core.work import CannotAsk, Channel, Stopped, Work
+from gatepost.core.work import CannotAsk, Channel, Stopped
 
 
 class Proposal(NamedTuple):
@@ -75,6 +75,7 @@ class Permit(NamedTuple):
 
 
 Unwrap = Callable[[Caller, Action, Proposal], Awaitable[Proposal]]
+Timed = Callable[[str, Awaitable[Any]], Awaitable[Any]]  # is given an action's name and its run
 
 
 class Gate:
@@ -85,7 +86,9 @@ class Gate:
         audit: Audit,
         catalogue: Catalogue,
         unwrap: Unwrap | None = None,
+        timed: Timed = lambda action, running: running,
     ) -> None:
+        self._timed = timed
         self.catalogue = catalogue
         self._limiter = limiter
         self._limit = limit
@@ -112,6 +115,10 @@ class Gate:
         decision = await decide(action.rule, visit.caller)
         if decision.answer is Answer.NO:
             raise await self._deny(visit, action, decision, None)
+        if closed := action.signature.closed:
+            if closed.for_now:
+                raise Unavailable(closed.advice)
+            raise self._refuse(Denied(closed.advice), visit, action.name, closed.detail)
         return action, decision
 
     async def vet(self, visit: Visit, proposal: Proposal) -> tuple[Action, list[Problem]]:
@@ -165,23 +172,21 @@ class Gate:
         return Permit(visit, action, checked, decision.reason, proposal.arguments, waits)
 
     async def run(self, permit: Permit, channel: Channel | None = None) -> Done | Failed:
-        (caller, via), action, (values, shown), reason, *_ = permit
+        (caller, via), action, checked, reason, sent, _ = permit
         if permit.needs_approval:
             denied = Denied("This call needs approval, which this entrance cannot wait for.")
             raise self._refuse(denied, permit.visit, action.name, "needs approval")
         reference = faults.new_reference()
-        recorded = None if action.hides_arguments else shown
+        recorded = None if action.hides_arguments else checked.shown
         event = Event("started", caller, via, action.name, reason, recorded, reference)
         if action.read_only and not action.sensitive:
             await self._audit.require_working()
         else:
             await self._audit.commit(event)
 
-        injected: dict[str, Any] = dict.fromkeys(action.signature.caller_names, caller)
-        if action.signature.work_names:
-            injected |= dict.fromkeys(action.signature.work_names, Work(channel))
         try:
-            done = action.done(await action.function(**values, **injected))
+            bound = action.signature.bind(checked, sent, caller, channel)
+            done = action.done(await self._timed(action.name, action.function(**bound)))
         except ActionError as error:
             reason = f"ActionError {error.status}" if action.private else str(error)
             self._audit.note(event._replace(outcome="failed", reason=reason))

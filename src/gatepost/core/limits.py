@@ -5,7 +5,7 @@ from bisect import bisect_right
 from collections import OrderedDict, defaultdict
 from collections.abc import Hashable
 from functools import lru_cache
-from typing import NamedTuple
+from typing import NamedTuple, Protocol
 
 
 class Limit(NamedTuple):
@@ -36,7 +36,14 @@ def _parse(text: str) -> Limit | None:
     return Limit(item.amount, item.get_expiry(), text.strip()) if item.amount > 0 else None
 
 
-class Limiter:
+class Limiter(Protocol):
+    async def hit(self, limit: Limit, key: Hashable) -> float:
+        """Count one call and return 0, or count nothing and return the seconds to wait."""
+
+    async def used(self, limit: Limit, key: Hashable) -> int: ...
+
+
+class MemoryLimiter:
     """Counts in this process's memory.
 
     The `limits` package's own memory storage rescans every key a hundred times a second, so its
@@ -49,7 +56,6 @@ class Limiter:
         self._windows = defaultdict(OrderedDict)
 
     async def hit(self, limit: Limit, key: Hashable) -> float:
-        """Count one call and return 0, or count nothing and return the seconds to wait."""
         now = time.monotonic()
         cutoff = now - limit.period_s
         window = self._windows[limit.period_s]

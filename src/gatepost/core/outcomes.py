@@ -17,6 +17,7 @@ MAX_PROBLEMS_SHOWN = 10
 class Done(NamedTuple):
     value: Any  # made of JSON's types only
     kind: Kind = "value"
+    relayed: Any = None  # an upstream's own MCP result, for callers who speak MCP
 
     @property
     def parts(self) -> list[Part]:

@@ -56,7 +56,7 @@ def relocated(node: Any, pointer: str) -> Any:
     if not isinstance(node, dict):
         return node
     copy = {key: relocated(value, pointer) for key, value in node.items()}
-    if _is_reference(node):
+    if _is_reference(node, "#"):
         copy["$ref"] = pointer + node["$ref"].removeprefix("#")
     return copy
 
@@ -71,13 +71,16 @@ def under_result(schema: Schema) -> Schema:
 def alternatives(schema: Schema) -> Iterator[Schema]:
     """The branches of a union, or the schema itself."""
     for branch in schema.get("anyOf") or schema.get("oneOf") or ():
-        yield from alternatives(branch)
+        yield from alternatives(branch if isinstance(branch, dict) else {})
     if "anyOf" not in schema and "oneOf" not in schema:
         yield schema
 
 
 def types_of(schema: Schema) -> set[str]:
-    return {branch.get("type", "any") for branch in alternatives(schema)} - {"null"}
+    named = [branch.get("type", "any") for branch in alternatives(schema)]
+    return {name for each in named for name in ([each] if isinstance(each, str) else each)} - {
+        "null"
+    }
 
 
 def typed(text: str, schema: Schema) -> Any:
@@ -97,5 +100,5 @@ def holds_secret(node: Any) -> bool:
     return isinstance(node, list) and any(map(holds_secret, node))
 
 
-def _is_reference(node: Schema) -> bool:
-    return isinstance(node.get("$ref"), str) and node["$ref"].startswith(_DEFS)
+def _is_reference(node: Schema, start: str = _DEFS) -> bool:
+    return isinstance(node.get("$ref"), str) and node["$ref"].startswith(start)

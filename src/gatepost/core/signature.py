@@ -15,7 +15,7 @@ from gatepost.core.errors import DefinitionError
 from gatepost.core.outcomes import Invalid, Problem
 from gatepost.core.schemas import Schema, holds_secret, schema_of
 from gatepost.core.validation import misreadings, problems_in
-from gatepost.core.work import Work
+from gatepost.core.work import Channel, Work
 
 
 class Parameter(NamedTuple):
@@ -30,7 +30,20 @@ class Checked(NamedTuple):
     shown: dict[str, Any]  # by wire name, as JSON, with secrets masked
 
 
+class Closed(NamedTuple):
+    """Why an action can be neither listed nor called."""
+
+    advice: str  # for a caller whom its rule allows
+    detail: str = ""  # for the operator
+    for_now: bool = False  # it is expected to open by itself
+
+
 class Signature:
+    # These change only in a signature that is not a function's, such as an upstream tool's.
+    closed: Closed | None = None
+    edition = 0
+    title = ""
+
     def __init__(self, function: Callable[..., Any], rename: Callable[[str], str]) -> None:
         docstring = docstring_parser.parse(inspect.getdoc(function) or "")
         self.description = (docstring.description or "").strip()
@@ -106,6 +119,13 @@ class Signature:
                 problems += [Problem(wire_name, problem.message) for problem in wrong[:1]]
                 values |= {} if wrong else {name: model.__dict__[key]}
         return values, problems
+
+    def bind(
+        self, checked: Checked, sent: Mapping[str, Any], caller: Caller, channel: Channel | None
+    ) -> dict[str, Any]:
+        """What the function is called with."""
+        bound = checked.values | dict.fromkeys(self.caller_names, caller)
+        return bound | dict.fromkeys(self.work_names, Work(channel)) if self.work_names else bound
 
     def to_json(self, result: Any) -> Any:
         """The result as its declared type has it, so undeclared fields do not leak."""

@@ -29,6 +29,7 @@ from gatepost.entrances.http.streams import Streams
 from gatepost.entrances.mcp.calls import Calls
 from gatepost.entrances.mcp.messages import Messages
 from gatepost.entrances.mcp.methods import Methods
+from gatepost.entrances.mcp.peers import Peers
 from gatepost.entrances.mcp.sse import SseTransport
 from gatepost.entrances.mcp.streamable_http import StreamableHttp
 from gatepost.entrances.rest.approvals import RestApprovals
@@ -74,7 +75,7 @@ class Builder:
     settings: Settings
     site: Site
     streams: Streams
-    session_key: bytes
+    peers: Peers
     runner: Runner
     approvals: Approvals
     store: Store
@@ -129,10 +130,15 @@ class Builder:
 
     def _mcp(self, entrance: Mcp, way: _Way) -> list[Endpoint]:
         methods = Methods(
-            self.about, way.gates, way.door, Calls(self.runner, self.approvals), self.changes
+            self.about,
+            way.gates,
+            way.door,
+            Calls(self.runner, self.approvals),
+            self.changes,
+            self.peers,
         )
         messages = Messages(methods, way.door, self.settings.max_batch)
-        transport, found = StreamableHttp(messages, self.streams, self.session_key), []
+        transport, found = StreamableHttp(messages, self.streams), []
         for path in entrance.paths:
             self._speakers.setdefault(path, []).append(transport)
             found.append(Endpoint("GET", path, transport.listen, way.door))

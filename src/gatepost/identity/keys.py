@@ -16,13 +16,13 @@ from gatepost.core.errors import GatepostError
 from gatepost.core.gate import Visit
 from gatepost.identity.names import change, checked_name, refuse_lookalike, roles_text
 from gatepost.store import Store
-from gatepost.store.database import Lookup
+from gatepost.store.database import Statement
 from gatepost.store.tables import api_keys, now, users
 
 _KEY = re.compile(r"gp_([0-9a-f]{12})_[0-9a-f]{64}")
 # A key named like a user is that user, so disabling the user stops the key.
 _WITH_USER = select(api_keys, users.c.disabled_at).outerjoin(users, users.c.name == api_keys.c.name)
-_BY_ID = Lookup(_WITH_USER.where(api_keys.c.id == bindparam("id")))
+_BY_ID = Statement(_WITH_USER.where(api_keys.c.id == bindparam("id")))
 
 
 class Keys:
@@ -44,7 +44,7 @@ class Keys:
 
     def all(self) -> Sequence[RowMapping]:
         query = _WITH_USER.order_by(api_keys.c.name, api_keys.c.created_at)
-        with self._store.database.connect() as connection:
+        with self._store.database.snapshot() as connection:
             return connection.execute(query).mappings().all()
 
     def create(self, name: str, roles: Sequence[str], expires_at: int | None) -> str:

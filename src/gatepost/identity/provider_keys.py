@@ -12,7 +12,7 @@ import jwt
 
 from gatepost.core.addresses import is_protected
 from gatepost.core.faults import logger
-from gatepost.core.limits import Limiter, parse_limit
+from gatepost.core.limits import MemoryLimiter, parse_limit
 from gatepost.core.outcomes import Unavailable
 
 FRESH_S = 600
@@ -39,7 +39,7 @@ class ProviderKeys:
         self._keys: KeySet = []
         self._fetched_at = self._failed_at = float("-inf")
         self._fetching = asyncio.Lock()
-        self._limiter = Limiter()
+        self._limiter = MemoryLimiter()
 
     async def current(self) -> KeySet:
         """The same object for as long as the keys are the same."""

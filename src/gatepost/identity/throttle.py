@@ -8,6 +8,7 @@ that has done so does not wait at all.
 """
 
 import asyncio
+import hashlib
 import time
 from collections import Counter, defaultdict
 from collections.abc import Awaitable, Callable, Hashable
@@ -54,7 +55,7 @@ class Throttle:
         """Run `verify` in its turn. Raises `Limited` for a failure in a slowed lane."""
         network, who, guess = (
             network_of(peer.address),
-            fingerprint(normal(name)),
+            _who(name),
             fingerprint(password),
         )
         lanes = [_Lane(network, who), _Lane(network, None), _Lane(None, who)]
@@ -76,7 +77,7 @@ class Throttle:
         return None
 
     def has_signed_in(self, name: str) -> bool:
-        return _Lane(None, fingerprint(normal(name))) in self._familiar
+        return _Lane(None, _who(name)) in self._familiar
 
     async def count_failure(self, peer: Peer) -> None:
         """For credentials too long to guess, which need no queue."""
@@ -110,6 +111,11 @@ class Throttle:
             raise Limited(_CAUSE, MAX_WAIT_S)
         _remember(self._next_turn, lane, turn)
         await asyncio.sleep(turn - now)
+
+
+def _who(name: str) -> bytes:
+    """The same in every process, and short however long the name."""
+    return hashlib.sha256(normal(name).encode()).digest()
 
 
 def _remember(memory: dict[Any, Any], key: Hashable, value: object) -> None:

@@ -15,11 +15,11 @@ from gatepost.core.gate import Visit
 from gatepost.identity.names import change, checked_name, normal, refuse_lookalike, roles_text
 from gatepost.identity.passwords import Verifier, hash_password
 from gatepost.store import Store
-from gatepost.store.database import Lookup
+from gatepost.store.database import Statement
 from gatepost.store.tables import now, users
 
 MAX_PASSWORD_LENGTH = 1024
-_BY_NAME = Lookup(select(users).where(users.c.name == bindparam("name")))
+_BY_NAME = Statement(select(users).where(users.c.name == bindparam("name")))
 
 
 class Users:
@@ -51,7 +51,7 @@ class Users:
 
     def all(self) -> Sequence[RowMapping]:
         query = select(users.c.name, users.c.roles, users.c.created_at, users.c.disabled_at)
-        with self._store.database.connect() as connection:
+        with self._store.database.snapshot() as connection:
             return connection.execute(query.order_by(users.c.name)).mappings().all()
 
     def add(self, name: str, password: str, roles: Sequence[str]) -> None:

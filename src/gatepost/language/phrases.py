@@ -70,7 +70,8 @@ def compile_phrases(action: Action) -> Phrasebook | None:
             "Remove its phrases.",
             stacklevel=4,
         )
-    return None if action.conceal or action.sensitive or action.kind != "action" else book
+    unreachable = action.conceal or action.sensitive or action.declared.signature
+    return None if unreachable or action.kind != "action" else book
 
 
 def _slots(action: Action) -> dict[str, Slot]:

@@ -13,6 +13,7 @@ from pathlib import Path
 from gatepost.core.errors import GatepostError
 from gatepost.settings import Settings
 from gatepost.store.files import creating_private, sync_folder
+from gatepost.store.sqlite import Sqlite
 from gatepost.store.store import FILE_NAME, HEADS_FOLDER, Store, make_data_folder
 
 _MEMBER = re.compile(rf"{re.escape(FILE_NAME)}|{HEADS_FOLDER}/[0-9a-f]{{16}}")
@@ -20,6 +21,8 @@ _MEMBER = re.compile(rf"{re.escape(FILE_NAME)}|{HEADS_FOLDER}/[0-9a-f]{{16}}")
 
 def back_up(store: Store, target: Path) -> None:
     """Safe while a server runs."""
+    if not isinstance(store.database, Sqlite):
+        raise _for_sqlite("pg_dump")
     try:
         with (
             creating_private(target) as file,
@@ -44,6 +47,8 @@ def back_up(store: Store, target: Path) -> None:
 
 def restore(source: Path, settings: Settings, check: Callable[[Store], object]) -> None:
     """Fill an empty data folder. The database arrives last, once it has passed `check`."""
+    if settings.database_url:
+        raise _for_sqlite("pg_restore")
     folder = settings.data
     # A write-ahead log that was left behind would be replayed over the backup.
     if any(folder.glob(f"{FILE_NAME}*")) or (folder / HEADS_FOLDER).exists():
@@ -68,6 +73,12 @@ def restore(source: Path, settings: Settings, check: Callable[[Store], object]) 
         raise GatepostError(
             f"Cannot restore {source}: {error.strerror}. Check the paths."
         ) from None
+
+
+def _for_sqlite(program: str) -> GatepostError:
+    return GatepostError(
+        f"This command is for SQLite. Use {program} for PostgreSQL, or unset GATEPOST_DATABASE_URL."
+    )
 
 
 def _heads(store: Store) -> dict[str, bytes]:

@@ -1,104 +1,99 @@
-"""Connections to SQLite."""
+"""What the store asks of a database, be it SQLite or PostgreSQL."""
 
-import sqlite3
-import threading
-import time
-from collections.abc import Iterator
-from contextlib import contextmanager, suppress
-from pathlib import Path
+from abc import ABC, abstractmethod
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
 from typing import Any
 
-from sqlalchemy import Connection, QueuePool, Select, create_engine
-from sqlalchemy.dialects import sqlite
+from sqlalchemy import ClauseElement, Connection, Dialect, Engine, exc
 
-from gatepost.core.faults import logger
+from gatepost.core.faults import Outage
 from gatepost.core.outcomes import Unavailable
-from gatepost.store.files import create_private
 
-BUSY_TIMEOUT_S = 5
-
-
-class Lookup:
-    """A query by key, compiled once. SQLAlchemy would cost ten times what the query does."""
-
-    def __init__(self, query: Select[*tuple[Any, ...]]) -> None:
-        compiled = query.compile(dialect=sqlite.dialect(paramstyle="named"))
-        self.sql = str(compiled)
-        self.constants = dict(compiled.params)
+# The disk, a lock or the connection, and not what was asked.
+_OUT_OF_ORDER = (exc.OperationalError, exc.InternalError, exc.InterfaceError, exc.TimeoutError)
 
 
-class Database:
-    def __init__(self, path: Path) -> None:
-        self._path = path
-        with suppress(FileExistsError):
-            create_private(path, b"")
-        self._reader = self._connect()
-        self._reader.row_factory = sqlite3.Row
-        self._reading = threading.Lock()
-        self._engine = create_engine(
-            "sqlite://", creator=self._connect, poolclass=QueuePool, hide_parameters=True
-        )
+class Statement:
+    """SQL that is compiled once. SQLAlchemy would cost ten times what a query by key does."""
+
+    def __init__(self, query: ClauseElement) -> None:
+        self._query = query
+        self._compiled: dict[str, tuple[str, dict[str, Any]]] = {}
+
+    def compiled(self, dialect: Dialect) -> tuple[str, dict[str, Any]]:
+        """Its text, and the values of its constants."""
+        if dialect.name not in self._compiled:
+            compiled = self._query.compile(dialect=dialect)
+            self._compiled[dialect.name] = str(compiled), dict(compiled.params or {})
+        return self._compiled[dialect.name]
+
+    def run(self, connection: Connection, parameters: Mapping[str, object]) -> int:
+        """Return the number of rows that it changed."""
+        sql, constants = self.compiled(connection.dialect)
+        return connection.exec_driver_sql(sql, {**constants, **parameters}).rowcount
+
+
+class Database(ABC):
+    """Its methods raise `Unavailable` while it is out of order. `cause_of` then tells more."""
+
+    place: str  # for messages
+    remote: bool
+
+    def __init__(self, engine: Engine) -> None:
+        self.engine = engine
+        self._reads, self._writes = Outage("Reading the store"), Outage("Writing to the store")
 
     @contextmanager
-    def transaction(self) -> Iterator[Connection]:
-        """Write, blocking the thread. The lock is taken first, so what is read stays true."""
-        with self._engine.begin() as connection:
-            connection.exec_driver_sql("BEGIN IMMEDIATE")
-            yield connection
+    def transaction(self, *, alone: bool = True) -> Iterator[Connection]:
+        """Write, blocking the thread.
 
-    def connect(self) -> Connection:
-        """Read, blocking the thread."""
-        return self._engine.connect()
+        With `alone`, the store's lock is taken first, so what is read stays true. Without, it is
+        for rows that no other process writes.
+        """
+        try:
+            with self.engine.begin() as connection:
+                self._begin_writing(connection, alone)
+                yield connection
+        except _OUT_OF_ORDER as error:
+            self._writes.began(cause_of(error))
+            raise Unavailable("The database cannot be written. Try again later.") from error
+        self._writes.ended()
 
-    async def first(self, lookup: Lookup, **parameters: object) -> Any:
-        rows = await self.all(lookup, **parameters)
+    @contextmanager
+    def snapshot(self) -> Iterator[Connection]:
+        """Read the store as it is at one moment, blocking the thread."""
+        try:
+            with self.engine.connect() as connection:
+                self._begin_reading(connection)
+                yield connection
+        except _OUT_OF_ORDER as error:
+            raise self._unreadable(error) from error
+
+    async def first(self, statement: Statement, **parameters: object) -> Any:
+        rows = await self.all(statement, **parameters)
         return rows[0] if rows else None
 
-    async def all(self, lookup: Lookup, **parameters: object) -> list[Any]:
-        """It runs on the event loop: in WAL mode, readers wait for no writer."""
-        try:
-            with self._reading:
-                return self._reader.execute(lookup.sql, lookup.constants | parameters).fetchall()
-        except sqlite3.Error as error:
-            logger.error("Cannot read the store: %s", error)
-            raise Unavailable("The store cannot be read. Try again later.") from None
-
-    def copy_to(self, destination: sqlite3.Connection) -> None:
-        with self._reading:
-            self._reader.backup(destination)
-
-    def erase_old_pages(self) -> None:
-        """Empty the write-ahead log, which may hold earlier versions of a row."""
-        with self._reading:
-            self._reader.execute("PRAGMA wal_checkpoint(TRUNCATE)")
+    @abstractmethod
+    async def all(self, statement: Statement, **parameters: object) -> list[Any]:
+        """Rows whose columns are read by name."""
 
     def close(self) -> None:
-        self._engine.dispose()
-        with self._reading:
-            self._reader.close()
+        self.engine.dispose()
 
-    def _connect(self) -> sqlite3.Connection:
-        connection = sqlite3.connect(
-            self._path, timeout=BUSY_TIMEOUT_S, isolation_level=None, check_same_thread=False
-        )
-        try:
-            _enter_wal_mode(connection)
-            connection.execute("PRAGMA synchronous=FULL")
-            connection.execute("PRAGMA secure_delete=ON")
-        except sqlite3.Error:
-            connection.close()
-            raise
-        return connection
+    @abstractmethod
+    def _begin_writing(self, connection: Connection, alone: bool) -> None: ...
+
+    @abstractmethod
+    def _begin_reading(self, connection: Connection) -> None: ...
+
+    def _unreadable(self, error: Exception) -> Unavailable:
+        self._reads.began(cause_of(error))
+        return Unavailable("The database cannot be read. Try again later.")
 
 
-def _enter_wal_mode(connection: sqlite3.Connection) -> None:
-    # The busy timeout does not cover this step, and two processes may create the store at once.
-    deadline = time.monotonic() + BUSY_TIMEOUT_S
-    while True:
-        try:
-            connection.execute("PRAGMA journal_mode=WAL")
-            return
-        except sqlite3.OperationalError as error:
-            if error.sqlite_errorcode != sqlite3.SQLITE_BUSY or time.monotonic() > deadline:
-                raise
-            time.sleep(0.01)
+def cause_of(error: BaseException) -> str:
+    """The driver's own words, for the operator."""
+    if isinstance(error, Unavailable) and error.__cause__:
+        error = error.__cause__
+    return str(getattr(error, "orig", error)).partition("\n")[0].rstrip(".") or "no answer came"

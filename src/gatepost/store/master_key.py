@@ -44,27 +44,32 @@ def create_store_key(connection: Connection, settings: Settings) -> bytes:
     return key
 
 
-def unwrap_store_key(connection: Connection, settings: Settings) -> bytes:
+def unwrap_store_key(connection: Connection, settings: Settings, place: str) -> bytes:
     row = connection.execute(select(tables.store_key)).first()
     if row is None:
-        raise GatepostError(f"The store in {settings.data} has lost its key. Restore a backup.")
+        raise GatepostError(f"The store in {place} has lost its key. Restore a backup.")
     ciphers, source = _masters(settings, row.store_id)
     if key := _unwrapped(row, ciphers):
         return key
     raise GatepostError(
-        f"The master key in {source} does not open the store in {settings.data}. Give the key "
+        f"The master key in {source} does not open the store in {place}. Give the key "
         "that the store was made with or last rotated to, in GATEPOST_KEY_FILE or GATEPOST_KEY. "
         "Nothing was changed."
     )
 
 
-def rotate(connection: Connection, settings: Settings, new_file: Path | None) -> Path:
+def require_usable(settings: Settings) -> None:
+    """For a key that the settings name."""
+    _masters(settings, "")
+
+
+def rotate(connection: Connection, settings: Settings, place: str, new_file: Path | None) -> Path:
     """Wrap the store's key under a new master key, and return the file that holds it.
 
     That file is on disk before the transaction ends, and the old key is not erased, so the store
     opens wherever the process is killed.
     """
-    key = unwrap_store_key(connection, settings)
+    key = unwrap_store_key(connection, settings, place)
     row = connection.execute(select(tables.store_key)).one()
     store_id = row.store_id
     if new_file is not None:
@@ -144,9 +149,9 @@ def _read(path: Path, settings: Settings) -> str:
         raise GatepostError(f"The master key file {path} is not text. Save it as UTF-8.") from None
     except OSError as error:
         raise GatepostError(
-            f"Cannot read the master key file {path}: {error.strerror}. The store in "
-            f"{settings.data} opens only with its own key. Point GATEPOST_KEY_FILE at that file, "
-            "or put the key in GATEPOST_KEY."
+            f"Cannot read the master key file {path}: {error.strerror}. The store opens only "
+            "with its own key. Point GATEPOST_KEY_FILE at that file, or put the key in "
+            "GATEPOST_KEY."
         ) from None
 
 

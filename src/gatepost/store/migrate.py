@@ -7,6 +7,7 @@ from sqlalchemy import Connection, inspect, text
 from gatepost.core.errors import GatepostError
 
 _FOLDER = Path(__file__).with_name("migrations")
+_ENCODINGS = ("UTF8", "SQL_ASCII")
 
 
 def stored_revision(connection: Connection) -> str | None:
@@ -18,7 +19,8 @@ def stored_revision(connection: Connection) -> str | None:
     revision: str | None = connection.scalar(query) if "alembic_version" in names else None
     if revision is None:
         raise GatepostError(
-            "The database holds tables but is not a gatepost store. Choose another data folder."
+            "The database holds tables but is not a gatepost store. Give gatepost an empty "
+            "database or data folder of its own."
         )
     if revision not in _revisions():
         raise GatepostError(
@@ -31,6 +33,14 @@ def stored_revision(connection: Connection) -> str | None:
 def upgrade(connection: Connection, revision: str | None) -> None:
     if revision == _revisions()[-1]:
         return
+    if connection.dialect.name == "postgresql":
+        # Other replicas wait for the lock meanwhile, however long this takes.
+        connection.exec_driver_sql("SET LOCAL idle_in_transaction_session_timeout = '1min'")
+        if (encoding := connection.scalar(text("SHOW server_encoding"))) not in _ENCODINGS:
+            raise GatepostError(
+                f"The database's encoding, {encoding}, cannot hold every caller's text. Create it "
+                "with ENCODING 'UTF8'."
+            )
     # Alembic takes a third of a second to import, and most starts have no use for it.
     from alembic import command
     from alembic.config import Config

@@ -5,13 +5,12 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import Any, TypeVar
 
-from sqlalchemy import Connection, bindparam, delete, select
-from sqlalchemy.dialects.sqlite import insert
+from sqlalchemy import Connection, bindparam, delete, select, text
 
 from gatepost.core.errors import DefinitionError, GatepostError
 from gatepost.core.faults import logger
 from gatepost.core.outcomes import Unavailable
-from gatepost.store.database import Lookup
+from gatepost.store.database import Statement
 from gatepost.store.envelope import Unopenable, seal, unseal
 from gatepost.store.store import Store
 from gatepost.store.tables import records
@@ -22,10 +21,12 @@ _IS_KEY = records.c.key == bindparam("key")
 _HAS_PREFIX = (records.c.key >= bindparam("low")) & (records.c.key < bindparam("high"))
 _VALUE = select(records.c.envelope).where(_IS_KEY)
 _KEYS = select(records.c.key).where(_HAS_PREFIX).order_by(records.c.key)
-_QUICK_VALUE, _QUICK_KEYS = Lookup(_VALUE), Lookup(_KEYS)
-_INSERT = insert(records)
-_PUT = _INSERT.on_conflict_do_update(
-    index_elements=records.primary_key, set_={"envelope": _INSERT.excluded.envelope}
+_QUICK_VALUE, _QUICK_KEYS = Statement(_VALUE), Statement(_KEYS)
+_PUT = Statement(
+    text(
+        "INSERT INTO records (key, envelope) VALUES (:key, :envelope) "
+        "ON CONFLICT (key) DO UPDATE SET envelope = excluded.envelope"
+    )
 )
 
 
@@ -57,11 +58,14 @@ class Transaction:
         self._connection = connection
 
     def get(self, key: str) -> bytes | None:
+        if not key.isprintable():
+            return None
         row = self._connection.execute(_VALUE, {"key": self._shelf.root + key}).first()
         return None if row is None else self._shelf.open(key, row[0])
 
     def keys(self, prefix: str = "") -> list[str]:
-        found = self._connection.scalars(_KEYS, self._shelf.span(prefix))
+        span = self._shelf.span(prefix)
+        found = self._connection.scalars(_KEYS, span) if prefix.isprintable() else ()
         return [key.removeprefix(self._shelf.root) for key in found]
 
     def put(self, key: str, value: bytes) -> None:
@@ -69,12 +73,13 @@ class Transaction:
             raise ValueError("A storage key must be printable text.")
         place = self._shelf.root + key
         envelope = seal(self._shelf.key, place, value)
-        self._connection.execute(_PUT, {"key": place, "envelope": envelope})
+        _PUT.run(self._connection, {"key": place, "envelope": envelope})
 
     def delete(self, key: str) -> bool:
         """Whether there was such a record. A damaged one can be deleted too."""
         place = {"key": self._shelf.root + key}
-        return bool(self._connection.execute(delete(records).where(_IS_KEY), place).rowcount)
+        statement = delete(records).where(_IS_KEY)
+        return key.isprintable() and bool(self._connection.execute(statement, place).rowcount)
 
 
 class Storage:
@@ -130,7 +135,7 @@ class Storage:
 
 def damaged_records(store: Store) -> list[str]:
     key, damaged = store.key("records"), []
-    with store.database.connect() as connection:
+    with store.database.snapshot() as connection:
         for place, envelope in connection.execute(select(records)):
             try:
                 unseal(key, str(place), envelope)

@@ -32,19 +32,23 @@ def to_iso(moment: int) -> str:
     return stamp.replace("+00:00", "Z")
 
 
+# Compared byte by byte on both engines, whatever the locale of the database.
+_Key = Text().with_variant(Text(collation="C"), "postgresql")
+_Serial = BigInteger().with_variant(Integer, "sqlite")
+
 metadata = MetaData()
 
 store_key = Table(
     "store_key",
     metadata,
-    Column("store_id", Text, primary_key=True),
+    Column("store_id", _Key, primary_key=True),
     Column("wrapped", LargeBinary, nullable=False),
 )
 
 users = Table(
     "users",
     metadata,
-    Column("name", Text, primary_key=True),
+    Column("name", _Key, primary_key=True),
     Column("password_hash", Text, nullable=False),
     Column("roles", Text, nullable=False),
     Column("created_at", BigInteger, nullable=False),
@@ -54,8 +58,8 @@ users = Table(
 api_keys = Table(
     "api_keys",
     metadata,
-    Column("id", Text, primary_key=True),
-    Column("name", Text, nullable=False, index=True),
+    Column("id", _Key, primary_key=True),
+    Column("name", _Key, nullable=False, index=True),
     Column("key_hash", Text, nullable=False),
     Column("roles", Text, nullable=False),
     Column("created_at", BigInteger, nullable=False),
@@ -66,9 +70,9 @@ api_keys = Table(
 tasks = Table(
     "tasks",
     metadata,
-    Column("service", Text, primary_key=True),
-    Column("owner", Text, primary_key=True),
-    Column("id", Text, primary_key=True),
+    Column("service", _Key, primary_key=True),
+    Column("owner", _Key, primary_key=True),
+    Column("id", _Key, primary_key=True),
     Column("step", BigInteger, nullable=False),
     Column("context_id", Text, nullable=False),
     Column("state", Text, nullable=False),
@@ -83,10 +87,10 @@ tasks = Table(
 webhooks = Table(
     "webhooks",
     metadata,
-    Column("service", Text, primary_key=True),
-    Column("owner", Text, primary_key=True),
-    Column("task_id", Text, primary_key=True),
-    Column("id", Text, primary_key=True),
+    Column("service", _Key, primary_key=True),
+    Column("owner", _Key, primary_key=True),
+    Column("task_id", _Key, primary_key=True),
+    Column("id", _Key, primary_key=True),
     Column("envelope", LargeBinary, nullable=False),
     Column("due_at", BigInteger, index=True),
     Column("failures", Integer, nullable=False),
@@ -95,10 +99,10 @@ webhooks = Table(
 approvals = Table(
     "approvals",
     metadata,
-    Column("service", Text, primary_key=True),
-    Column("id", Text, primary_key=True),
-    Column("owner", Text, nullable=False),
-    Column("task_id", Text, nullable=False),
+    Column("service", _Key, primary_key=True),
+    Column("id", _Key, primary_key=True),
+    Column("owner", _Key, nullable=False),
+    Column("task_id", _Key, nullable=False),
     Column("expires_at", BigInteger, nullable=False),
     Column("repeat_key", Text, index=True, unique=True),  # by which the same call finds it again
     Column("announce_at", BigInteger),
@@ -108,15 +112,15 @@ approvals = Table(
 records = Table(
     "records",
     metadata,
-    Column("key", Text, primary_key=True),
+    Column("key", _Key, primary_key=True),
     Column("envelope", LargeBinary, nullable=False),
 )
 
 audit = Table(
     "audit",
     metadata,
-    Column("id", BigInteger().with_variant(Integer, "sqlite"), primary_key=True),
-    Column("chain", Text, nullable=False),
+    Column("id", _Serial, primary_key=True),
+    Column("chain", _Key, nullable=False),
     Column("position", BigInteger, nullable=False),
     Column("time", BigInteger, nullable=False),
     Column("outcome", Text, nullable=False),
@@ -131,4 +135,23 @@ audit = Table(
     Column("count", Integer, nullable=False),
     Column("mac", Text, nullable=False),
     UniqueConstraint("chain", "position", name="uq_audit_chain_position"),
+)
+
+audit_chains = Table(
+    "audit_chains",
+    metadata,
+    Column("chain", _Key, primary_key=True),
+    Column("start", Text, nullable=False),
+    Column("head", Text, nullable=False),
+)
+
+notices = Table(
+    "notices",
+    metadata,
+    Column("id", _Serial, primary_key=True),
+    Column("service", Text, nullable=False),
+    Column("recipient", Text, nullable=False),
+    Column("time", BigInteger, nullable=False),
+    Column("envelope", LargeBinary, nullable=False),
+    sqlite_autoincrement=True,  # an id is never used again
 )

@@ -4,12 +4,12 @@ import asyncio
 import threading
 from collections.abc import Callable
 from concurrent.futures import Future
-from typing import Any, TypeVar
+from contextlib import suppress
+from typing import Any, NamedTuple, TypeVar
 
 from sqlalchemy import Connection
-from sqlalchemy.exc import OperationalError
+from sqlalchemy.exc import SQLAlchemyError
 
-from gatepost.core.faults import logger
 from gatepost.core.outcomes import Unavailable
 from gatepost.store.database import Database
 
@@ -17,6 +17,13 @@ T = TypeVar("T")
 Job = Callable[[Connection], T]
 
 LINGER_S = 0.05  # how long work that nobody awaits may wait for company
+PATIENCE_S = 15  # with a database server that neither answers nor hangs up
+
+
+class _Waiting(NamedTuple):
+    job: Job[Any]
+    future: Future[Any]
+    alone: bool
 
 
 class Writer:
@@ -25,7 +32,7 @@ class Writer:
     def __init__(self, database: Database) -> None:
         self._database = database
         self._wake = threading.Condition()
-        self._jobs: list[tuple[Job[Any], Future[Any]]] = []
+        self._jobs: list[_Waiting] = []
         self._urgent = False
         self._closing = False
         self._stopped = False
@@ -34,16 +41,24 @@ class Writer:
 
     async def write(self, job: Job[T]) -> T:
         """Run `job` and return once it is on disk."""
-        return await asyncio.wrap_future(self.submit(job, urgent=True))
+        return await self.wait(self.submit(job, urgent=True))
 
-    def submit(self, job: Job[T], *, urgent: bool) -> Future[T]:
+    async def wait(self, future: Future[T]) -> T:
+        if not self._database.remote:
+            return await asyncio.wrap_future(future)
+        with suppress(TimeoutError):
+            return await asyncio.wait_for(asyncio.wrap_future(future), PATIENCE_S)
+        raise Unavailable("The database does not answer. Try again later.")
+
+    def submit(self, job: Job[T], *, urgent: bool, alone: bool = True) -> Future[T]:
+        """`alone` is as for `Database.transaction`."""
         future: Future[T] = Future()
         future.set_running_or_notify_cancel()  # a waiter that gives up does not withdraw the job
         with self._wake:
             if self._stopped:
                 future.set_exception(Unavailable("The server is stopping. Try again later."))
                 return future
-            self._jobs.append((job, future))
+            self._jobs.append(_Waiting(job, future, alone))
             self._urgent |= urgent
             self._wake.notify()
         return future
@@ -58,7 +73,7 @@ class Writer:
         with self._wake:
             self._closing = True
             self._wake.notify()
-        self._thread.join()
+        self._thread.join(PATIENCE_S)
 
     def _work(self) -> None:
         while True:
@@ -71,20 +86,18 @@ class Writer:
                     return
             self._commit(jobs)
 
-    def _commit(self, jobs: list[tuple[Job[Any], Future[Any]]]) -> None:
+    def _commit(self, jobs: list[_Waiting]) -> None:
         try:
-            with self._database.transaction() as connection:
-                results = [job(connection) for job, _ in jobs]
-        except OperationalError as error:  # the disk or the lock: no job would fare better alone
-            logger.error("Cannot write to the store: %s", error.orig)
-            for _, future in jobs:
-                future.set_exception(Unavailable("The store cannot be written. Try again later."))
+            with self._database.transaction(alone=any(job.alone for job in jobs)) as connection:
+                results = [waiting.job(connection) for waiting in jobs]
         except Exception as error:
-            if len(jobs) == 1:
-                jobs[0][1].set_exception(error)
+            # If the database itself has failed, no job would fare better alone.
+            if len(jobs) > 1 and not isinstance(error.__cause__, SQLAlchemyError):
+                for waiting in jobs:
+                    self._commit([waiting])
             else:
-                for job in jobs:
-                    self._commit([job])
+                for waiting in jobs:
+                    waiting.future.set_exception(error)
         else:
-            for (_, future), result in zip(jobs, results, strict=True):
-                future.set_result(result)
+            for waiting, result in zip(jobs, results, strict=True):
+                waiting.future.set_result(result)

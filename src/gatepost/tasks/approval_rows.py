@@ -6,7 +6,7 @@ from sqlalchemy import Connection, and_, bindparam, delete, func, insert, select
 
 from gatepost.core.outcomes import Limited
 from gatepost.store import Store
-from gatepost.store.database import Lookup
+from gatepost.store.database import Statement
 from gatepost.store.tables import approvals, now, tasks
 from gatepost.tasks.task import Key, Task, TaskNotWaiting
 
@@ -18,12 +18,12 @@ _WAITS = and_(
     tasks.c.id == approvals.c.task_id,
     tasks.c.state == "auth-required",
 )
-_BY_ID = Lookup(select(approvals).where(_OURS, approvals.c.id == bindparam("id")))
-_BY_REPEAT = Lookup(select(approvals).where(approvals.c.repeat_key == bindparam("key")))
+_BY_ID = Statement(select(approvals).where(_OURS, approvals.c.id == bindparam("id")))
+_BY_REPEAT = Statement(select(approvals).where(approvals.c.repeat_key == bindparam("key")))
 _WAITING = select(approvals).where(_WAITS).order_by(approvals.c.expires_at)
-_ALL = Lookup(_WAITING)
-_EXPIRED = Lookup(_WAITING.where(approvals.c.expires_at <= bindparam("now")))
-_UNANNOUNCED = Lookup(_WAITING.where(approvals.c.announce_at <= bindparam("now")).limit(20))
+_ALL = Statement(_WAITING)
+_EXPIRED = Statement(_WAITING.where(approvals.c.expires_at <= bindparam("now")))
+_UNANNOUNCED = Statement(_WAITING.where(approvals.c.announce_at <= bindparam("now")).limit(20))
 _COUNT = select(func.count()).where(_WAITS, approvals.c.owner == bindparam("owner"))
 
 
@@ -84,7 +84,7 @@ class ApprovalRows:
         )
         await self._store.writer.write(lambda db: db.execute(statement).rowcount)
 
-    async def _rows(self, lookup: Lookup, **given: object) -> list[Row]:
+    async def _rows(self, lookup: Statement, **given: object) -> list[Row]:
         rows = await self._store.database.all(lookup, service=self._service, now=now(), **given)
         return [
             Row(r["id"], (r["owner"], r["task_id"]), r["announce_at"], r["failures"]) for r in rows

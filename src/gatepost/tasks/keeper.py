@@ -1,11 +1,13 @@
 """Looking after tasks: renewing leases, passing on signals, and taking over what has lapsed."""
 
 import asyncio
+import time
 from collections.abc import Awaitable, Callable
 from contextlib import suppress
 from dataclasses import replace
 
 from gatepost.core import faults
+from gatepost.core.errors import GatepostError
 from gatepost.core.outcomes import Failed, Refusal, Unavailable
 from gatepost.tasks.repository import LEASE_S
 from gatepost.tasks.runner import Runner
@@ -17,6 +19,7 @@ SWEEP_EVERY_S = 60
 UNSTORED_STEPS = 10**9
 
 Chore = Callable[[], Awaitable[None]]
+Chores = list[tuple[Chore, float]]  # each with the seconds between its rounds
 
 
 async def repeat(chore: Chore, every_s: float) -> None:
@@ -25,6 +28,8 @@ async def repeat(chore: Chore, every_s: float) -> None:
             await chore()
         except Refusal:
             pass  # the store has logged why, and the next round tries again
+        except GatepostError as error:
+            faults.logger.error("%s", error)
         except Exception as error:
             faults.report(error, "Background work", private=True)
         await asyncio.sleep(every_s)
@@ -34,12 +39,17 @@ class Keeper:
     def __init__(self, runner: Runner) -> None:
         self._runner = runner
         self._repository = runner.repository
+        self._patient_until = 0.0
 
-    def holding(self) -> list[tuple[Chore, float]]:
+    def holding(self) -> Chores:
         """What must go on for as long as a function runs here."""
-        return [(self._renew, LEASE_S / 4), (self._pass_signals, POLL_S)]
+        return [
+            (self._renew, LEASE_S / 4),
+            (self._pass_signals, POLL_S),
+            (self._runner.refresh_watchers, POLL_S),
+        ]
 
-    def seeking(self) -> list[tuple[Chore, float]]:
+    def seeking(self) -> Chores:
         """What ends as soon as the server is asked to stop."""
         return [(self._take_over, 1), (self._repository.sweep, SWEEP_EVERY_S)]
 
@@ -59,10 +69,15 @@ class Keeper:
                     await run.answer(**signal)
 
     async def _take_over(self) -> None:
-        lapsed = [
-            task for task in await self._repository.lapsed() if task.key not in self._runner.runs
-        ]
-        await asyncio.gather(*map(self._resume_or_fail, lapsed))
+        try:
+            lapsed = await self._repository.lapsed()
+        except Unavailable:
+            # Nobody can renew a lease now, so once the store is back the holders go first.
+            self._patient_until = time.monotonic() + LEASE_S
+            raise
+        if time.monotonic() >= self._patient_until:
+            orphans = [task for task in lapsed if task.key not in self._runner.runs]
+            await asyncio.gather(*map(self._resume_or_fail, orphans))
 
     async def _resume_or_fail(self, task: Task) -> None:
         gate, job = self._runner.gate, task.job

@@ -1,7 +1,8 @@
 """Stored tasks. Every read and write names the owner, so another's task cannot be reached."""
 
+import asyncio
 import json
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import replace
 from typing import Any, NamedTuple
 
@@ -9,15 +10,14 @@ from sqlalchemy import (
     Connection,
     and_,
     bindparam,
-    case,
     delete,
     exists,
     func,
     select,
+    text,
     tuple_,
     update,
 )
-from sqlalchemy.dialects.sqlite import insert
 
 from gatepost.core.faults import logger
 from gatepost.core.json_text import dumps
@@ -25,12 +25,13 @@ from gatepost.core.outcomes import Done, Failed, Unavailable
 from gatepost.core.work import Log, Progress
 from gatepost.settings import Settings
 from gatepost.store import Store
-from gatepost.store.database import Lookup
+from gatepost.store.database import Statement
 from gatepost.store.envelope import Unopenable, seal, unseal
 from gatepost.store.tables import SECOND, now, tasks, webhooks
 from gatepost.tasks.task import Key, Task, TaskNotWaiting
 
 LEASE_S = 10
+KEYS_AT_ONCE = 100
 KEEP_BRIEFLY_S = 3600  # strangers' tasks, and readings that nobody confirms
 
 _OURS = tasks.c.service == bindparam("the_service")
@@ -38,11 +39,10 @@ _OWNED = and_(_OURS, tasks.c.owner == bindparam("the_owner"))
 _IS_TASK = and_(_OWNED, tasks.c.id == bindparam("the_id"))
 _LIVE = tasks.c.expires_at > bindparam("now")
 _ROW = select(tasks.c.owner, tasks.c.id, tasks.c.step, tasks.c.updated_at, tasks.c.envelope)
-_GET = Lookup(_ROW.where(_IS_TASK, _LIVE))
-_STEP = Lookup(select(tasks.c.step).where(_IS_TASK, _LIVE))
-_LAPSED = Lookup(_ROW.where(_OURS, tasks.c.leased_until <= bindparam("now")))
-_SIGNAL = Lookup(select(tasks.c.signal).where(_IS_TASK))
-_SIGNALS = Lookup(
+_GET = Statement(_ROW.where(_IS_TASK, _LIVE))
+_LAPSED = Statement(_ROW.where(_OURS, tasks.c.leased_until <= bindparam("now")))
+_SIGNAL = Statement(select(tasks.c.signal).where(_IS_TASK))
+_SIGNALS = Statement(
     select(tasks.c.owner, tasks.c.id, tasks.c.signal).where(
         tasks.c.leased_until > 0, tasks.c.signal.is_not(None), _OURS
     )
@@ -54,21 +54,30 @@ _MATCHES = and_(
     tasks.c.state == func.coalesce(bindparam("state"), tasks.c.state),
     tasks.c.updated_at >= bindparam("since"),
 )
-_COUNT = Lookup(select(func.count()).where(_MATCHES))
-_PAGE = Lookup(
+_COUNT = Statement(select(func.count().label("count")).where(_MATCHES))
+_PAGE = Statement(
     _ROW.where(
         _MATCHES, tuple_(tasks.c.updated_at, tasks.c.id) < tuple_(bindparam("at"), bindparam("id"))
     )
     .order_by(tasks.c.updated_at.desc(), tasks.c.id.desc())
     .limit(bindparam("size"))
 )
-_INSERT = insert(tasks)
 # Of two writers who read the same step, only one gets to write.
-_SAVE = _INSERT.on_conflict_do_update(
-    index_elements=tasks.primary_key,
-    set_={column.name: column for column in _INSERT.excluded}
-    | {"signal": case((_INSERT.excluded.leased_until.is_not(None), tasks.c.signal))},
-    where=(tasks.c.step == bindparam("expected")) | ~_LIVE,
+_SAVE = Statement(
+    text("""
+        INSERT INTO tasks (
+            service, owner, id, step, context_id, state, updated_at, leased_until, expires_at,
+            envelope
+        ) VALUES (
+            :service, :owner, :id, :step, :context_id, :state, :updated_at, :leased_until,
+            :expires_at, :envelope
+        ) ON CONFLICT (service, owner, id) DO UPDATE SET
+            step = excluded.step, context_id = excluded.context_id, state = excluded.state,
+            updated_at = excluded.updated_at, leased_until = excluded.leased_until,
+            expires_at = excluded.expires_at, envelope = excluded.envelope,
+            signal = CASE WHEN excluded.leased_until IS NOT NULL THEN tasks.signal END
+        WHERE tasks.step = :expected OR tasks.expires_at <= :now
+    """)
 )
 _LEASED = update(tasks).where(_IS_TASK, tasks.c.leased_until.is_not(None))
 _ITS_WEBHOOKS = and_(
@@ -102,9 +111,19 @@ class Repository:
         row = await self._store.database.first(_GET, **self._naming(key))
         return None if row is None else self._opened(row)
 
-    async def step_of(self, key: Key) -> int | None:
-        row = await self._store.database.first(_STEP, **self._naming(key))
-        return None if row is None else int(row["step"])
+    async def steps_of(self, keys: Sequence[Key]) -> dict[Key, int]:
+        def read() -> dict[Key, int]:
+            query = select(tasks.c.owner, tasks.c.id, tasks.c.step).where(_OURS, _LIVE)
+            found: dict[Key, int] = {}
+            with self._store.database.snapshot() as connection:
+                for start in range(0, len(keys), KEYS_AT_ONCE):
+                    owners, ids = zip(*keys[start : start + KEYS_AT_ONCE], strict=True)
+                    some = query.where(tasks.c.owner.in_({*owners}), tasks.c.id.in_({*ids}))
+                    rows = connection.execute(some, {"the_service": self.service, "now": now()})
+                    found |= {(owner, task_id): step for owner, task_id, step in rows}
+            return found
+
+        return await asyncio.to_thread(read)
 
     async def page(
         self, owner: str, wanted: Filter, before: tuple[int, str], size: int
@@ -113,7 +132,7 @@ class Repository:
         given = self._naming((owner, "")) | wanted._asdict()
         database = self._store.database
         rows = await database.all(_PAGE, **given, at=before[0], id=before[1], size=size)
-        return list(map(self._opened, rows)), (await database.first(_COUNT, **given))[0]
+        return list(map(self._opened, rows)), (await database.first(_COUNT, **given))["count"]
 
     async def save(
         self, task: Task, *, news: bool = True, lease_s: int = LEASE_S, also: Also | None = None
@@ -141,7 +160,7 @@ class Repository:
         }
 
         def write(connection: Connection) -> bool:
-            written = bool(connection.execute(_SAVE, row).rowcount)
+            written = bool(_SAVE.run(connection, row))
             if written and news and self._rings:
                 connection.execute(_RING, naming)
             if written and also:
@@ -196,7 +215,8 @@ class Repository:
 
     async def is_told_to_stop(self, key: Key) -> bool:
         row = await self._store.database.first(_SIGNAL, **self._key_of(key))
-        return bool(row and row[0] and self._read(self._place(key, "signal"), row[0]).get("stop"))
+        signal = row and row["signal"]
+        return bool(signal and self._read(self._place(key, "signal"), signal).get("stop"))
 
     async def sweep(self) -> None:
         def sweep(connection: Connection) -> None:

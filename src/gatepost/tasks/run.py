@@ -141,13 +141,20 @@ class Run(Channel):
         async with self._saving:
             # What is sensitive is stored only if nobody is there to take it.
             kept = task.discreet() if task.finished and self._watchers.any(task) else task
-            try:
-                await self._repository.save(
-                    replace(kept, stored_step=self._stored_step),
-                    news=task.finished,
-                    lease_s=lease_s,
-                )
-            except Refusal as error:
-                # The function has run, so those who wait must still hear how it went.
-                logger.error("The end of a task of %s was not stored: %s", task.action, error)
+            kept = replace(kept, stored_step=self._stored_step)
+            while not await self._stored(kept, lease_s):
+                # The function has run, so those who wait must hear how it went even so.
+                self.task = task.discreet()
+                self._watchers.announce(task)
+                await asyncio.sleep(SAVE_EVERY_S)
         self._watchers.announce(task)
+
+    async def _stored(self, task: Task, lease_s: int) -> bool:
+        """Whether there is no point in another try."""
+        try:
+            await self._repository.save(task, news=task.finished, lease_s=lease_s)
+        except Refusal as error:
+            if isinstance(error, Unavailable) and not self._leaving:
+                return False
+            logger.error("The end of a task of %s was not stored: %s", task.action, error)
+        return True

@@ -6,11 +6,11 @@ import time
 from collections import Counter
 from collections.abc import Awaitable, Callable, Collection, Mapping, Sequence
 from contextlib import suppress
-from dataclasses import asdict, replace
+from dataclasses import replace
 from typing import Any
 
 from gatepost.core import json_text
-from gatepost.core.caller import Caller, counted_as, owner_of
+from gatepost.core.caller import Caller, as_json, counted_as, owner_of
 from gatepost.core.forms import ELICIT
 from gatepost.core.gate import Gate, Permit, Proposal, Visit
 from gatepost.core.outcomes import Denied, Limited, Unavailable
@@ -49,7 +49,7 @@ class Runner:
         self._current = current
         self.gate = gate
         self.repository = repository
-        self.watchers = Watchers(self._later)
+        self.watchers = Watchers()
         self.runs: dict[Key, Run] = {}
         self._key = key
         self._settings = settings
@@ -73,7 +73,7 @@ class Runner:
         (caller, via), action = permit.visit, permit.action
         self._require_room(counted_as(caller))
         job = Job(
-            caller=asdict(caller) | {"roles": [*caller.roles], "scopes": [*caller.scopes]},
+            caller=as_json(caller),
             via=via,
             arguments=json_text.dumps_exact(permit.sent).decode(),
             can=[] if task.keep == "no" else [*can],
@@ -202,6 +202,26 @@ class Runner:
             raise TaskNotCancelable("The action has not stopped. Get the task to see how it ends.")
         return watch.task
 
+    async def refresh_watchers(self) -> None:
+        """Tell them what they have missed, which is mostly what other processes have stored."""
+        behind = self.watchers.steps()
+        for key in behind.keys() & self.runs.keys():
+            self.watchers.announce(self.runs[key].task)
+            del behind[key]
+        stored = await self.repository.steps_of([*behind]) if behind else {}
+        for key, step in behind.items():
+            if key in self.runs or stored.get(key, step + 1) <= step:
+                continue
+            try:
+                later = await self.repository.get(key)
+            except Unavailable as error:
+                self.watchers.fail(key, error)
+                continue
+            if later is None:
+                self.watchers.fail(key, TaskNotFound())
+            elif self.watchers.any(later):
+                self.watchers.announce(await self._collected(later))
+
     async def drain(self, others: Sequence[Collection[object]]) -> None:
         """Give working functions time to end, and `others` to empty, then stop the rest."""
 
@@ -238,17 +258,6 @@ class Runner:
     async def _signal(self, task: Task, signal: dict[str, Any]) -> None:
         if not await self.repository.signal(task.key, signal):
             raise TaskNotWaiting("Another request changed this task first. Read it again.")
-
-    async def _later(self, task: Task) -> Task | None:
-        if run := self.runs.get(task.key):
-            return run.task
-        step = await self.repository.step_of(task.key)
-        if step is not None and step <= task.step:
-            return None
-        later = await self.repository.get(task.key)
-        if later is None:
-            raise TaskNotFound
-        return await self._collected(later)
 
     async def _collected(self, task: Task) -> Task:
         """A sensitive task's end is told once, and erased before it is."""

@@ -2,8 +2,6 @@
 
 import asyncio
 from collections import deque
-from collections.abc import Awaitable, Callable
-from contextlib import suppress
 from typing import Self
 
 from gatepost.core.outcomes import Unavailable
@@ -21,20 +19,27 @@ class Watch:
         self._watchers = watchers
         self._ahead: deque[Task] = deque(maxlen=MAX_BEHIND)
         self._arrived = asyncio.Event()
+        self._failure: Exception | None = None
+
+    @property
+    def newest(self) -> Task:
+        return self._ahead[-1] if self._ahead else self.task
 
     def offer(self, task: Task) -> None:
-        if task.step > (self._ahead[-1] if self._ahead else self.task).step:
+        if task.step > self.newest.step:
             self._ahead.append(task)
             self._arrived.set()
 
+    def fail(self, error: Exception) -> None:
+        self._failure = error
+        self._arrived.set()
+
     async def next(self) -> Task:
         while not self._ahead:
+            if self._failure:
+                raise self._failure
             self._arrived.clear()
-            with suppress(TimeoutError):
-                async with asyncio.timeout(POLL_S):
-                    await self._arrived.wait()
-            if not self._ahead and (later := await self._watchers.look(self.task)):
-                self.offer(later)
+            await self._arrived.wait()
         self.task = self._ahead.popleft()
         return self.task
 
@@ -67,8 +72,7 @@ class Watch:
 
 
 class Watchers:
-    def __init__(self, look: Callable[[Task], Awaitable[Task | None]]) -> None:
-        self.look = look  # gives a later value that another process has stored
+    def __init__(self) -> None:
         self._by_task: dict[Key, set[Watch]] = {}
 
     def watch(self, task: Task) -> Watch:
@@ -88,3 +92,15 @@ class Watchers:
     def announce(self, task: Task) -> None:
         for watch in self._by_task.get(task.key, ()):
             watch.offer(task)
+
+    def fail(self, key: Key, error: Exception) -> None:
+        for watch in self._by_task.get(key, ()):
+            watch.fail(error)
+
+    def steps(self) -> dict[Key, int]:
+        """For each task that somebody waits on, the earliest step that one of them has."""
+        waiting = {
+            key: [watch.newest.step for watch in watches if not watch.newest.finished]
+            for key, watches in self._by_task.items()
+        }
+        return {key: min(steps) for key, steps in waiting.items() if steps}

@@ -3,12 +3,11 @@
 import json
 from typing import Any, NamedTuple
 
-from sqlalchemy import Connection, and_, bindparam, delete, func, select, update
-from sqlalchemy.dialects.sqlite import insert
+from sqlalchemy import Connection, and_, bindparam, delete, func, insert, select, update
 
 from gatepost.core.outcomes import Invalid, Problem, Unavailable
 from gatepost.store import Store
-from gatepost.store.database import Lookup
+from gatepost.store.database import Statement
 from gatepost.store.envelope import Unopenable, seal, unseal
 from gatepost.store.tables import now, webhooks
 from gatepost.tasks.task import Key
@@ -19,8 +18,8 @@ _OURS = webhooks.c.service == bindparam("service")
 _OF_TASK = and_(
     _OURS, webhooks.c.owner == bindparam("owner"), webhooks.c.task_id == bindparam("task_id")
 )
-_ALL = Lookup(select(webhooks).where(_OF_TASK).order_by(webhooks.c.id))
-_DUE = Lookup(
+_ALL = Statement(select(webhooks).where(_OF_TASK).order_by(webhooks.c.id))
+_DUE = Statement(
     select(webhooks)
     .where(_OURS, webhooks.c.due_at <= bindparam("now"))
     .order_by(webhooks.c.due_at)
@@ -64,18 +63,16 @@ class Webhooks:
         naming = self._naming(task)
         envelope = seal(self._key, self._place(task, webhook.id), json.dumps(webhook).encode())
         others = select(func.count()).where(_OF_TASK, webhooks.c.id != webhook.id)
-        statement = (
-            insert(webhooks)
-            .values(**naming, id=webhook.id, envelope=envelope, failures=0)
-            .on_conflict_do_update(index_elements=webhooks.primary_key, set_={"envelope": envelope})
-        )
+        again = update(webhooks).filter_by(**naming, id=webhook.id).values(envelope=envelope)
+        anew = insert(webhooks).values(**naming, id=webhook.id, envelope=envelope, failures=0)
 
         def write(connection: Connection) -> None:
             if connection.scalars(others, naming).one() >= MAX_PER_TASK:
                 raise Invalid(
                     Problem("id", f"Over the limit of {MAX_PER_TASK} push settings for a task")
                 )
-            connection.execute(statement)
+            if not connection.execute(again).rowcount:
+                connection.execute(anew)
 
         await self._store.writer.write(write)
 

@@ -5,17 +5,16 @@ from pathlib import Path
 import click
 
 from gatepost.audit.log import recorded
+from gatepost.cli.server_options import server_options
 from gatepost.cli.store_options import data_option, open_store
 from gatepost.cli.vault_command.remote import PORT
 from gatepost.identity.names import change
-from gatepost.settings import load_settings
+from gatepost.settings import Settings, load_settings
 from gatepost.store.storage import Shelf, Transaction
 
 
 @click.command()
-@click.option("--host", help="The address to listen on.  [default: 127.0.0.1]")
-@click.option("--port", type=int, help=f"0 picks a free one.  [default: {PORT}]")
-@data_option
+@server_options(PORT)
 def serve(**flags: object) -> None:
     """Run the vault: REST, MCP and A2A on one port."""
     from gatepost.cli import server  # the other commands have no use for the server's half
@@ -24,15 +23,15 @@ def serve(**flags: object) -> None:
     settings = load_settings(**flags)
     if "port" not in settings.model_fields_set:
         settings = settings.model_copy(update={"port": PORT})
-    server.run(
-        create_vault(),
-        settings,
-        lambda url: (
-            f"The vault is at {url}\n"
-            f"  Web   {url}/console, for stored users with the role OPERATOR\n"
-            f"  Data  {settings.data}\n"
-            "Add an application with: gatepost vault apps add NAME"
-        ),
+    server.run(create_vault, settings, _greeting)
+
+
+def _greeting(service: object, settings: Settings, url: str) -> str:
+    return (
+        f"The vault is at {url}\n"
+        f"  Web   {url}/console, for stored users with the role OPERATOR\n"
+        f"  Data  {settings.place}\n"
+        "Add an application with: gatepost vault apps add NAME"
     )
 
 

@@ -13,6 +13,7 @@ from urllib.parse import urlencode
 from starlette.responses import Response
 
 from gatepost.audit import reading
+from gatepost.audit.verifying import verify
 from gatepost.core.access_table import AccessTable
 from gatepost.core.action import Action
 from gatepost.core.errors import GatepostError
@@ -157,7 +158,7 @@ class OperatorPages:
         try:
             return {
                 "state": "whole",
-                "text": f"The chain is whole: {reading.verify(self.store)} records.",
+                "text": f"The chain is whole: {verify(self.store)} records.",
             }
         except GatepostError as error:
             return {"state": "broken", "text": str(error)}

@@ -37,11 +37,13 @@ class Request:
         "headers",
         "parameters",
         "peer",
+        "route",
         "scope",
     )
 
     def __init__(self, scope: Scope, receive: Receive, max_body_bytes: int) -> None:
         self.scope = scope
+        self.route = ""  # the pattern of its path, once that is found
         self.peer = Peer(*(scope.get("client") or ("", 0)))
         self.parameters: dict[str, str] = {}
         self._receive = receive

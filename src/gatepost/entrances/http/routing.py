@@ -12,6 +12,7 @@ from gatepost.core import faults
 from gatepost.core.errors import DefinitionError
 from gatepost.core.outcomes import Refusal
 from gatepost.entrances.http.door import Door
+from gatepost.entrances.http.observing import Observer
 from gatepost.entrances.http.problems import problem, refusal_problem
 from gatepost.entrances.http.request import Request
 from gatepost.entrances.http.site import Site
@@ -28,8 +29,14 @@ class Endpoint(NamedTuple):
 
 class Routes:
     def __init__(
-        self, endpoints: Iterable[Endpoint], site: Site, door: Door, max_body_bytes: int
+        self,
+        endpoints: Iterable[Endpoint],
+        site: Site,
+        door: Door,
+        observer: Observer,
+        max_body_bytes: int,
     ) -> None:
+        self._observer = observer
         self._site = site
         self._door = door
         self._max_body_bytes = max_body_bytes
@@ -45,17 +52,20 @@ class Routes:
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         request = Request(scope, receive, self._max_body_bytes)
-        try:
-            self._site.check(request)
-            response = await self._dispatch(request)
-        except Refusal as refusal:
-            response = refusal_problem(self._door, request, refusal)
-        except Exception as error:
-            response = problem(self._door, 500, "failed", faults.report(error, "A request"))
+        response = await self._observer.around(self._respond, request)
         try:
             await response(scope, request.left, send)
         finally:
             request.stop_listening()
+
+    async def _respond(self, request: Request) -> Response:
+        try:
+            self._site.check(request)
+            return await self._dispatch(request)
+        except Refusal as refusal:
+            return refusal_problem(self._door, request, refusal)
+        except Exception as error:
+            return problem(self._door, 500, "failed", faults.report(error, "A request"))
 
     async def _dispatch(self, request: Request) -> Response:
         method, allowed = request.scope["method"], list[str]()
@@ -73,6 +83,7 @@ class Routes:
         )
 
     async def _enter(self, endpoint: Endpoint, request: Request) -> Response:
+        request.route = endpoint.path
         try:
             return await endpoint.handler(request)
         except Refusal as refusal:

@@ -95,25 +95,25 @@ class Streams:
         self._in_all = in_all
         self._per_caller = per_caller
         self._open: Counter[str] = Counter()
-        self._total = 0
+        self.total = 0
 
     def require_room(self, caller: Caller) -> None:
         key = counted_as(caller)
         if self._open[key] >= self._per_caller:
             raise Limited(f"Over the limit of {self._per_caller} open streams per caller", RETRY_S)
-        if self._total >= self._in_all:
+        if self.total >= self._in_all:
             raise Limited(f"Over the server's limit of {self._in_all} open streams", RETRY_S)
 
     def open(self, caller: Caller, headers: Mapping[str, str], grace_s: float = 0) -> Stream:
         """Call `require_room` first, and before starting anything that the stream reports on."""
         key, stream = counted_as(caller), Stream(headers, grace_s)
         self._open[key] += 1
-        self._total += 1
+        self.total += 1
         stream.on_end.append(lambda: self._release(key))
         return stream
 
     def _release(self, key: str) -> None:
-        self._total -= 1
+        self.total -= 1
         self._open[key] -= 1
         if not self._open[key]:
             del self._open[key]

@@ -25,6 +25,16 @@ def block(part: Part, revision: str) -> Json:
     return {"type": "resource", "resource": contents(uri, media_type, file["data"])}
 
 
+def relayed(given: Json, revision: str) -> Json:
+    """An upstream's block, unless it is of a type that this revision lacks."""
+    if given["type"] == "resource_link" and revision < WITH_STRUCTURE:
+        return {"type": "text", "text": given["uri"]}
+    if given["type"] == "audio" and revision < WITH_ANNOTATIONS:
+        held = contents("attachment:audio", given["mimeType"], given["data"])
+        return {"type": "resource", "resource": held}
+    return given
+
+
 def contents(uri: str, media_type: str, encoded: str) -> Json:
     if media_type.startswith("text/") or media_type.endswith(("json", "xml")):
         with suppress(UnicodeDecodeError):

@@ -32,12 +32,13 @@ async def complete(call: Call, prompts: Gate, resources: Gate) -> Json:
         raise RpcError(INVALID_PARAMS, "params.ref names nothing that is listed.") from None
     except Denied as denied:
         raise RpcError(OWN_CODES - 403, str(denied)) from None
-    if name not in action.completers:
-        raise RpcError(
-            INVALID_PARAMS, f"params.argument.name must be one of {[*action.completers]}."
-        )
+    if name not in (known := [parameter.wire_name for parameter in action.signature.parameters]):
+        raise RpcError(INVALID_PARAMS, f"params.argument.name must be one of {known}.")
     caller, others = call.visit.caller, _member(_member(call.rpc.params, "context"), "arguments")
-    suggested = (await action.completers[name].suggest(typed, caller, others))[:MAX_CONSIDERED]
+    completer = action.completers.get(name)
+    suggested = (
+        (await completer.suggest(typed, caller, others))[:MAX_CONSIDERED] if completer else []
+    )
     values = [v for v in suggested if await gate.would_allow(caller, action, others | {name: v})]
     return {"completion": {"values": values[:MAX_VALUES], "hasMore": len(values) > MAX_VALUES}}
 

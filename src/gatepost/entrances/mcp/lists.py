@@ -15,7 +15,7 @@ PAGE_SIZE = 100
 
 class Lists:
     def __init__(self) -> None:
-        self._described: dict[tuple[str, str], bytes] = {}
+        self._described: dict[tuple[str, int, str], bytes] = {}
 
     async def page(self, offer: Offer, key: str, call: Call) -> tuple[bytes, Json]:
         """The member `key` of the result, ready to send, and the result's other members."""
@@ -30,7 +30,7 @@ class Lists:
         return b'"%b":[%b]' % (key.encode(), listed), rest
 
     def _describe(self, offer: Offer, action: Action, revision: str) -> bytes:
-        key = (action.name, revision)
+        key = (action.name, action.signature.edition, revision)
         if key not in self._described:
             self._described[key] = dumps(offer.describe(action, revision))
         return self._described[key]

@@ -1,5 +1,6 @@
 """A client's message or batch, whatever transport brought it: request, notification or response."""
 
+from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -11,9 +12,10 @@ from gatepost.entrances.http.door import Door
 from gatepost.entrances.http.request import Request
 from gatepost.entrances.mcp import revisions
 from gatepost.entrances.mcp.line import Later, Line
-from gatepost.entrances.mcp.methods import Methods
+from gatepost.entrances.mcp.methods import METHODS, Methods
 from gatepost.entrances.mcp.revisions import MODERN
 from gatepost.entrances.mcp.tools import DENIED
+from gatepost.telemetry import tracing
 
 
 @dataclass
@@ -62,7 +64,7 @@ class Messages:
                 )
             if rpc.method == "notifications/cancelled" and line.session is not None:
                 named = jsonrpc.id_of({"id": rpc.params.get("requestId")})
-                line.session.running.pop(named, lambda: None)()
+                await self.methods.peers.change(line.caller, line.session, "cancel", named)
             return None
         modern = revisions.is_modern(rpc, (line.headers or {}).get("mcp-protocol-version"))
         if in_batch and (modern or rpc.method == "initialize"):
@@ -71,7 +73,8 @@ class Messages:
             revisions.check_modern(rpc, line.headers)
         else:
             revisions.check_mirrors_if_sent(rpc, line.headers or {})
-        result = await self.methods.dispatch(line, rpc, MODERN if modern else line.revision)
+        with _traced(rpc):
+            result = await self.methods.dispatch(line, rpc, MODERN if modern else line.revision)
         return jsonrpc.result_bytes(rpc.id, result) if isinstance(result, bytes) else result
 
 
@@ -82,6 +85,14 @@ def error_for(message: Any, error: Exception) -> bytes:
 
 def session_not_found() -> jsonrpc.RpcError:
     return jsonrpc.RpcError(jsonrpc.INVALID_REQUEST, "Session not found. Start anew.", status=404)
+
+
+def _traced(rpc: jsonrpc.Rpc) -> AbstractContextManager[None]:
+    """MCP clients name their trace in `_meta`, as not every transport has headers."""
+    meta = revisions.meta_of(rpc)
+    if "traceparent" in meta and rpc.method in METHODS and tracing.is_on():
+        return tracing.span(rpc.method, meta)
+    return nullcontext()
 
 
 def _is_response(message: Any) -> bool:

@@ -18,6 +18,7 @@ from gatepost.entrances.mcp.line import VIA, Call, Json, Later, Line, Send
 from gatepost.entrances.mcp.lists import Lists
 from gatepost.entrances.mcp.news import read_level
 from gatepost.entrances.mcp.offers import Offer
+from gatepost.entrances.mcp.peers import Peers
 from gatepost.entrances.mcp.prompts import Prompts
 from gatepost.entrances.mcp.resources import Resources
 from gatepost.entrances.mcp.revisions import MODERN
@@ -47,7 +48,9 @@ class Methods:
         door: Door,
         calls: Calls,
         changes: Changes,
+        peers: Peers,
     ) -> None:
+        self.peers = peers
         self.gate = gates["action"]
         self.calls = calls
         resources = Resources(gates["resource"])
@@ -59,7 +62,9 @@ class Methods:
         served = {
             name: offer.gate for name, offer in self._offers.items() if offer.gate.catalogue.actions
         }
-        self.subscriptions = Subscriptions(door, changes, resources, {"tools": self.gate} | served)
+        self.subscriptions = Subscriptions(
+            door, changes, peers, resources, {"tools": self.gate} | served
+        )
         self._lists = Lists()
         self._info = {"name": about.name, "version": about.version}
         self._instructions = {"instructions": about.description} if about.description else {}
@@ -136,7 +141,7 @@ class Methods:
         if method == "logging/setLevel":
             level = read_level(call.rpc.params.get("level"))
             if call.line.session is not None:
-                call.line.session.level = level
+                await self.peers.change(call.visit.caller, call.line.session, "level", level)
             return {}
         return await completion.complete(
             call, self._offers["prompts"].gate, self._offers["resources"].gate

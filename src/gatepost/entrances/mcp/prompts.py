@@ -6,7 +6,7 @@ from gatepost.core.action import Action, qualified
 from gatepost.core.content import Part, is_message, items_of, parts_of
 from gatepost.core.gate import Proposal
 from gatepost.core.outcomes import Done
-from gatepost.entrances.mcp.blocks import block
+from gatepost.entrances.mcp.blocks import block, relayed
 from gatepost.entrances.mcp.line import Call, Json
 from gatepost.entrances.mcp.offers import Offer, named_call
 from gatepost.entrances.mcp.revisions import WITH_STRUCTURE
@@ -34,6 +34,10 @@ class Prompts(Offer):
     def success(
         self, action: Action, done: Done, partials: Sequence[Part], params: Json, revision: str
     ) -> Json:
+        if done.relayed:
+            said = done.relayed["messages"]
+            messages = [each | {"content": relayed(each["content"], revision)} for each in said]
+            return {"description": action.description, "messages": messages}
         messages = [
             {"role": item["role"] if is_message(item) else "user", "content": block(part, revision)}
             for item in items_of(done.value)

@@ -46,6 +46,8 @@ class Resources(Offer):
     def success(
         self, action: Action, done: Done, partials: Sequence[Part], params: Json, revision: str
     ) -> Json:
+        if done.relayed:
+            return dict(done.relayed)
         declared = action.declared.media_type
         return {"contents": [_contents(params["uri"], declared, part) for part in done.parts]}
 

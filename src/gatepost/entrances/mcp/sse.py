@@ -7,7 +7,8 @@ from typing import Any
 
 from starlette.responses import Response
 
-from gatepost.core.caller import Caller, owner_of
+from gatepost.core import json_text
+from gatepost.core.caller import Caller, as_json, owner_of
 from gatepost.core.outcomes import Limited
 from gatepost.entrances import jsonrpc
 from gatepost.entrances.http.request import Request
@@ -15,15 +16,15 @@ from gatepost.entrances.http.routing import Endpoint
 from gatepost.entrances.http.site import Site
 from gatepost.entrances.http.streams import Stream, Streams
 from gatepost.entrances.mcp import asking, revisions
-from gatepost.entrances.mcp.line import VIA, Later, Line, Session
+from gatepost.entrances.mcp.line import VIA, Later, Line
 from gatepost.entrances.mcp.messages import Messages, error_for, session_not_found
+from gatepost.entrances.mcp.peers import Session
 
 MAX_IN_FLIGHT = 100
 
 
 @dataclass
 class _Connection:
-    owner: str
     stream: Stream
     latest: Request  # whose credentials decide what may be said unasked
     revision: str = revisions.LEGACY[-1]
@@ -41,6 +42,8 @@ class SseTransport:
         self.door = messages.door
         self.in_flight: set[asyncio.Task[None]] = set()  # these outlive their connections
         self._messages = messages
+        self._peers = messages.methods.peers
+        self._topic = ""
         self._site = site
         self._streams = streams
         self._connections: dict[str, _Connection] = {}
@@ -49,6 +52,8 @@ class SseTransport:
         async def connect(request: Request) -> Response:
             return await self._connect(request, message_path)
 
+        self._topic = f"post to {message_path}"
+        self._peers.notices.on(self._topic, self._passed_on)
         post = jsonrpc.endpoint(lambda request, body: self)
         return [
             Endpoint("GET", stream_path, connect, self.door),
@@ -56,33 +61,52 @@ class SseTransport:
         ]
 
     async def answer(self, request: Request, caller: Caller, body: Any) -> Response:
-        connection = self._connections.get(request.query("sessionId") or "")
-        if connection is None or connection.owner != owner_of(caller) or connection.stream.ended:
+        session_id, notices = request.query("sessionId") or "", self._peers.notices
+        claims = self._peers.claims(session_id, owner_of(caller))
+        if claims and notices.shared and claims[0] != notices.process:
+            # Another process holds the stream. It gets who is calling, and not their credentials.
+            passed = [session_id, as_json(caller), (await request.body()).decode()]
+            await self._peers.pass_on(caller, self._topic, passed, claims[0])
+        elif claims and (connection := self._open(session_id)):
+            connection.latest = request
+            self._take(connection, caller, body)
+        else:
             raise session_not_found()
-        connection.latest = request
+        return self.door.reply(b"", 202)
+
+    def refuse(self, request: Request, body: Any, error: Exception) -> Response:
+        return self._messages.refusal(request, body, error)
+
+    def _open(self, session_id: str) -> _Connection | None:
+        connection = self._connections.get(session_id)
+        return None if connection is None or connection.stream.ended else connection
+
+    def _passed_on(self, passed: list[Any]) -> None:
+        session_id, caller, text = passed
+        if connection := self._open(session_id):
+            self._take(connection, Caller(**caller), json_text.loads(text.encode()))
+
+    def _take(self, connection: _Connection, caller: Caller, body: Any) -> None:
         # From here on refusals go down the stream: a 4xx would end the official client's session.
         is_request = not isinstance(body, dict) or body.keys() >= {"id", "method"}
         if len(connection.in_flight) >= MAX_IN_FLIGHT * (1 if is_request else 2):
             busy = Limited(f"Over the limit of {MAX_IN_FLIGHT} requests at once in a session", 1)
             connection.stream.put(error_for(body, busy))
         else:
-            task = asyncio.create_task(self._reply(connection, request, caller, body))
+            task = asyncio.create_task(self._reply(connection, caller, body))
             for tasks in (connection.in_flight, self.in_flight):
                 tasks.add(task)
                 task.add_done_callback(tasks.discard)
-        return self.door.reply(b"", 202)
-
-    def refuse(self, request: Request, body: Any, error: Exception) -> Response:
-        return self._messages.refusal(request, body, error)
 
     async def _connect(self, request: Request, message_path: str) -> Response:
         caller = await self.door.identify(request, VIA)
         await self._messages.methods.gate.admit(caller, VIA)
         self._streams.require_room(caller)
-        session_id = secrets.token_urlsafe(32)
+        claims = f"{self._peers.notices.process}.{secrets.token_hex(16)}"
+        session_id = self._peers.signed(claims, owner_of(caller))
         address = f"{self._site.prefix(request)}{message_path}?sessionId={session_id}"
         stream = self._streams.open(caller, self.door.headers, self._streams.grace_s)
-        self._connections[session_id] = connection = _Connection(owner_of(caller), stream, request)
+        self._connections[session_id] = connection = _Connection(stream, request)
         stream.on_end.append(lambda: self._close(session_id))
         stream.put(address.encode(), "endpoint")
         return stream.fed_by(self._until_stopped(connection))
@@ -97,10 +121,8 @@ class SseTransport:
         if relaying := self._connections.pop(session_id).relaying:
             relaying.cancel()
 
-    async def _reply(
-        self, connection: _Connection, request: Request, caller: Caller, body: Any
-    ) -> None:
-        stream = connection.stream
+    async def _reply(self, connection: _Connection, caller: Caller, body: Any) -> None:
+        stream, request = connection.stream, connection.latest
         line = Line(
             request, caller, connection.revision, None, connection.session, connection.can, True
         )

@@ -1,7 +1,6 @@
 """The Streamable HTTP transport. A session is optional, and its id a signed token."""
 
 import asyncio
-import hmac
 import secrets
 import time
 from typing import Any
@@ -14,7 +13,7 @@ from gatepost.entrances.http.problems import problem
 from gatepost.entrances.http.request import Request
 from gatepost.entrances.http.streams import Stream, Streams
 from gatepost.entrances.mcp import asking, revisions
-from gatepost.entrances.mcp.line import VIA, Later, Line, Sessions
+from gatepost.entrances.mcp.line import VIA, Later, Line
 from gatepost.entrances.mcp.messages import Messages, error_for, session_not_found
 
 SESSION_S = 30 * 24 * 3600
@@ -24,12 +23,11 @@ SILENCE_S = 5  # after which a call's reply becomes a stream, whose pings keep p
 class StreamableHttp:
     via = VIA
 
-    def __init__(self, messages: Messages, streams: Streams, session_key: bytes) -> None:
+    def __init__(self, messages: Messages, streams: Streams) -> None:
         self.door = messages.door
         self._messages = messages
         self._streams = streams
-        self._session_key = session_key
-        self._sessions = Sessions()
+        self._peers = messages.methods.peers
         self._finishing: set[asyncio.Task[bytes | None]] = set()
 
     async def answer(self, request: Request, caller: Caller, body: Any) -> Response:
@@ -121,13 +119,12 @@ class StreamableHttp:
         if token is None:
             line.revision = header or revisions.ASSUMED
             return line
-        claims, _, signature = token.rpartition(".")
         # A stranger's session survives signing in, as a client does after its first 401.
         for owner in (owner_of(caller), ""):
-            if hmac.compare_digest(signature.encode(), self._sign(claims, owner).encode()):
-                line.revision, flags, expires, nonce = claims.split(".")
+            if (claims := self._peers.claims(token, owner)) and claims[0] in revisions.LEGACY:
+                line.revision, flags, expires, nonce = claims
                 if int(expires) > time.time():
-                    line.session = self._sessions.of(owner_of(caller), nonce)
+                    line.session = self._peers.session(owner_of(caller), nonce)
                     askable = [
                         name
                         for name, flag in zip(asking.CAPABILITIES, flags, strict=False)
@@ -138,12 +135,8 @@ class StreamableHttp:
         raise session_not_found()
 
     def _open_session(self, caller: Caller, initialize: jsonrpc.Rpc) -> str:
-        # Signed, not stored: it costs no memory, and any process on the store can read it.
         can = asking.declared_at(initialize)
         flags = "".join(str(int(name in can)) for name in asking.CAPABILITIES)
         expires = int(time.time()) + SESSION_S
         claims = f"{revisions.negotiate(initialize)}.{flags}.{expires}.{secrets.token_hex(16)}"
-        return f"{claims}.{self._sign(claims, owner_of(caller))}"
-
-    def _sign(self, claims: str, owner: str) -> str:
-        return hmac.digest(self._session_key, f"{claims}\n{owner}".encode(), "sha256").hex()
+        return self._peers.signed(claims, owner_of(caller))

@@ -14,10 +14,10 @@ from gatepost.entrances.http.door import Door
 from gatepost.entrances.http.request import Request
 from gatepost.entrances.jsonrpc import INVALID_PARAMS, RpcError, call_bytes
 from gatepost.entrances.mcp.line import VIA, Call, Json, Send
+from gatepost.entrances.mcp.peers import MAX_URIS, Peers
 from gatepost.entrances.mcp.resources import Resources
 
 RECHECK_S = 5  # roles and credentials change without an announcement
-MAX_URIS = 100
 SUBSCRIPTION_ID = "io.modelcontextprotocol/subscriptionId"
 
 
@@ -25,24 +25,26 @@ SUBSCRIPTION_ID = "io.modelcontextprotocol/subscriptionId"
 class Subscriptions:
     door: Door
     changes: Changes
+    peers: Peers
     resources: Resources
     gates: Mapping[str, Gate]  # by the name of each list that is served
 
     async def subscribe(self, call: Call) -> Json:
         """The legacy way, in which a session remembers the URIs."""
         proposal, session = self.resources.proposal(call), call.line.session
+        caller, uri = call.visit.caller, call.rpc.params["uri"]
         if session is None:
             raise RpcError(INVALID_PARAMS, "A subscription needs a session. Send initialize first.")
         if call.rpc.method == "resources/unsubscribe":
-            session.subscribed.discard(call.rpc.params["uri"])
+            await self.peers.change(caller, session, "unsubscribe", uri)
             return {}
         try:
             await self.resources.gate.clear(call.visit, proposal, again=True)
         except (Unknown, Denied, Invalid) as refusal:
             return self.resources.refused(refusal, call)
-        if len(session.subscribed | {call.rpc.params["uri"]}) > MAX_URIS:
+        if len(session.subscribed | {uri}) > MAX_URIS:
             raise RpcError(INVALID_PARAMS, f"Over the limit of {MAX_URIS} subscriptions.")
-        session.subscribed.add(call.rpc.params["uri"])
+        await self.peers.change(caller, session, "subscribe", uri)
         return {}
 
     async def granted(self, call: Call) -> Json:

@@ -8,7 +8,7 @@ from gatepost.core.content import Part
 from gatepost.core.gate import Proposal
 from gatepost.core.outcomes import Denied, Done, Failed, Invalid, Refusal, Unconfirmed, Unknown
 from gatepost.core.schemas import under_result
-from gatepost.entrances.mcp.blocks import block
+from gatepost.entrances.mcp.blocks import block, relayed
 from gatepost.entrances.mcp.line import Call, Json
 from gatepost.entrances.mcp.offers import Offer, named_call
 from gatepost.entrances.mcp.revisions import WITH_ANNOTATIONS, WITH_STRUCTURE
@@ -46,6 +46,10 @@ class Tools(Offer):
     ) -> Json:
         parts = partials if partials and done.value is None else done.parts
         result: Json = {"content": [block(part, revision) for part in parts], "isError": False}
+        if done.relayed:
+            result["content"] = [relayed(each, revision) for each in done.relayed["content"]]
+            if revision >= WITH_STRUCTURE and isinstance(done.value, dict):
+                result["structuredContent"] = done.value
         if _is_structured(action, revision):
             bare = _returns_object(action)
             result["structuredContent"] = done.value if bare else {"result": done.value}

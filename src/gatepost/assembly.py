@@ -1,0 +1,215 @@
+"""Putting a service's parts together, on an open store."""
+
+import copy
+from collections.abc import Callable, Mapping, Sequence
+from contextlib import AbstractAsyncContextManager, ExitStack
+from functools import partial
+from typing import NamedTuple
+
+from starlette.middleware.cors import CORSMiddleware
+from starlette.types import ASGIApp
+
+from gatepost.audit import retention
+from gatepost.audit.log import AuditLog
+from gatepost.core.about import About
+from gatepost.core.action import Action
+from gatepost.core.catalogue import Catalogue
+from gatepost.core.changes import Changes
+from gatepost.core.errors import needing_extra
+from gatepost.core.gate import Gate
+from gatepost.core.limits import Limiter, MemoryLimiter
+from gatepost.core.rules import with_issuer
+from gatepost.entrances.a2a.push import Pusher
+from gatepost.entrances.building import Builder
+from gatepost.entrances.console.sessions import Sessions
+from gatepost.entrances.declared import Entrance
+from gatepost.entrances.doors import Doors, protected_resource
+from gatepost.entrances.health import Probe, health_endpoints, metrics_endpoint
+from gatepost.entrances.http.observing import Observer
+from gatepost.entrances.http.routing import Routes
+from gatepost.entrances.http.site import Site
+from gatepost.entrances.http.streams import Streams
+from gatepost.entrances.mcp.peers import Peers
+from gatepost.identity.sources import Source
+from gatepost.language.model import Model
+from gatepost.language.phrases import Phrasebook
+from gatepost.settings import Settings, signing_key
+from gatepost.store import Store, notices
+from gatepost.store.storage import Storage
+from gatepost.store.tables import SECOND, now
+from gatepost.tasks.announcer import Announcer
+from gatepost.tasks.approval_rows import ApprovalRows
+from gatepost.tasks.approvals import Approvals
+from gatepost.tasks.keeper import Chores, Keeper
+from gatepost.tasks.repository import Repository
+from gatepost.tasks.runner import Runner
+from gatepost.tasks.watch import POLL_S
+from gatepost.tasks.webhooks import Webhooks
+from gatepost.telemetry.metrics import Metrics
+from gatepost.telemetry.monitor import Monitor
+
+Setup = Callable[[], AbstractAsyncContextManager[object]]
+
+
+class Blueprint(NamedTuple):
+    """All that a service declares."""
+
+    about: About
+    actions: Sequence[Action]
+    phrasebooks: Mapping[str, Phrasebook | None]
+    sources: Sequence[Source]
+    entrances: Sequence[Entrance]
+    storages: Sequence[Storage]
+    setups: Sequence[Setup]
+    deduplicate: bool
+    changes: Changes
+
+
+class Assembly:
+    """The ASGI app, and what must run beside it. `stack` closes what it opens.
+
+    Attributes:
+        setups: Open for as long as the service runs.
+        holding: Chores that go on for as long as a function runs here.
+        seeking: Chores that end as soon as the server is asked to stop.
+    """
+
+    def __init__(self, blueprint: Blueprint, settings: Settings, stack: ExitStack) -> None:
+        self._blueprint, self._settings = blueprint, settings
+        self._store = store = stack.enter_context(Store(settings))
+        stack.callback((log := AuditLog(store)).close)
+        self._metrics = Metrics()
+        self._audit = Monitor(log, self._metrics)
+        self._sessions = Storage("gatepost-sessions")
+        for storage in (*blueprint.storages, self._sessions):
+            stack.enter_context(storage._attached(store))
+        self.setups: list[Setup] = []
+        self.holding: Chores = []
+        self.seeking: Chores = []
+        self._probes: list[Probe] = [store.require_working, log.require_working]
+        self._notices = notices.Notices(store, blueprint.about.name, shared=settings.is_shared)
+        self.asgi = _with_cors(self._routes(self._limiter()), settings)
+        self._add_chores()
+        self.setups += blueprint.setups
+
+    async def drain(self) -> None:
+        """Wait for work that no open request is waiting for."""
+        await self._builder.runner.drain([sse.in_flight for sse in self._builder.sse_transports])
+
+    def _limiter(self) -> Limiter:
+        if self._settings.redis_url is None:
+            return MemoryLimiter()
+        with needing_extra("redis"):
+            from gatepost.store.redis_limiter import RedisLimiter
+
+        key = self._store.key(f"limits of {self._blueprint.about.name}")
+        limiter = RedisLimiter(self._settings.redis_url.get_secret_value(), key)
+        self.setups.append(limiter.running)
+        self._probes.append(limiter.require_working)
+        return limiter
+
+    def _routes(self, limiter: Limiter) -> Routes:
+        blueprint, settings, store, audit = (
+            self._blueprint,
+            self._settings,
+            self._store,
+            self._audit,
+        )
+        name, site = blueprint.about.name, Site(settings)
+        actions = [at_home(action, settings.caller_is_issuer) for action in blueprint.actions]
+        resource = protected_resource(name, actions, blueprint.entrances, settings, site)
+        doors = Doors(store, audit, limiter, settings, blueprint.sources, resource)
+        make_gate = partial(Gate, limiter, settings.rate_limit, audit, timed=audit.timed)
+        repository, gate = Repository(store, name, settings), make_gate(Catalogue(actions))
+        signer = None
+        if settings.sign_cards:
+            from gatepost.entrances.a2a.signing import Signer  # slow to import
+
+            signer = Signer(store.key("card signing"))
+        runner = Runner(gate, repository, store.key("task digests"), settings, doors.current)
+        self._builder = builder = Builder(
+            about=blueprint.about,
+            actions=actions,
+            phrasebooks=blueprint.phrasebooks,
+            entrances=blueprint.entrances,
+            deduplicate=blueprint.deduplicate,
+            changes=blueprint.changes,
+            settings=settings,
+            site=site,
+            streams=Streams(
+                settings.max_streams, settings.max_streams_per_caller, settings.drain_s
+            ),
+            peers=Peers(self._notices, limiter, settings.rate_limit, store.key("mcp session")),
+            runner=runner,
+            approvals=Approvals(runner, ApprovalRows(store, name), audit, settings),
+            store=store,
+            audit=audit,
+            sessions=Sessions(store, self._sessions, name),
+            pusher=Pusher(Webhooks(store, name), repository, settings.push_hosts),
+            signer=signer,
+            model=Model(settings, limiter) if settings.llm_url else None,
+            make_gate=make_gate,
+            make_door=doors.door,
+        )
+        door = doors.door(Entrance())
+        endpoints = [
+            *builder.endpoints(),
+            *doors.endpoints(),
+            *health_endpoints(door, self._probes),
+            metrics_endpoint(door, gate, self._metrics.exposition, public=settings.metrics_public),
+        ]
+        observer = Observer(self._metrics, logs_requests=settings.log_format == "json")
+        return Routes(endpoints, site, door, observer, settings.max_body_bytes)
+
+    def _add_chores(self) -> None:
+        builder, settings = self._builder, self._settings
+        keeper, approvals = Keeper(builder.runner), builder.approvals
+        self.holding += [*keeper.holding(), (self._read_gauges, 1)]
+        self.seeking += [*keeper.seeking(), (approvals.expire, 1), (approvals.sweep, 3600)]
+        if settings.push_hosts:
+            self.setups.append(builder.pusher.open)
+            self.holding.append((builder.pusher.send_due, POLL_S))
+        if (url := settings.approval_webhook_url) and (secret := settings.approval_webhook_secret):
+            repository, name = builder.runner.repository, builder.about.name
+            announcer = Announcer(approvals.rows, repository, name, url, signing_key(secret))
+            self.seeking.append((announcer.send_due, POLL_S))
+        if settings.audit_retention_days:
+            self.seeking.append((partial(self._prune, settings.audit_retention_days), 3600))
+        if settings.is_shared:
+            self.setups.append(partial(self._notices.sharing, self._blueprint.changes))
+            self.holding.append((self._notices.collect, notices.POLL_S))
+            self.seeking.append((self._notices.sweep, notices.KEPT_S))
+
+    async def _read_gauges(self) -> None:
+        self._metrics.streams.set(self._builder.streams.total)
+        self._metrics.tasks.set(len(self._builder.runner.runs))
+
+    async def _prune(self, days: int) -> None:
+        await retention.prune(self._store, self._audit, now() - days * 86_400 * SECOND, "server")
+
+
+def at_home(action: Action, issuer: str | None) -> Action:
+    if issuer is not None:
+        action = copy.copy(action)
+        action.rule = with_issuer(action.rule, issuer)
+        if action.approve_by is not None:
+            action.approve_by = with_issuer(action.approve_by, issuer)
+    return action
+
+
+def _with_cors(app: ASGIApp, settings: Settings) -> ASGIApp:
+    if not settings.allowed_origins:
+        return app
+    return CORSMiddleware(
+        app,
+        allow_origins=settings.allowed_origins,
+        allow_methods=["*"],
+        allow_headers=["*"],
+        expose_headers=[
+            "Location",
+            "Mcp-Session-Id",
+            "Retry-After",
+            "WWW-Authenticate",
+            "X-Request-ID",
+        ],
+    )

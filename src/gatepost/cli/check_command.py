@@ -1,0 +1,159 @@
+"""gatepost check"""
+
+import asyncio
+import os
+import sqlite3
+import time
+from collections.abc import Callable, Iterator
+from contextlib import closing
+from datetime import UTC, datetime, timedelta
+from functools import partial
+from pathlib import Path
+
+import click
+from cryptography import x509
+from sqlalchemy import Connection, text
+from sqlalchemy.exc import DBAPIError
+
+from gatepost.cli import review
+from gatepost.cli.loading import load_service
+from gatepost.cli.server_options import server_options
+from gatepost.core.addresses import is_local
+from gatepost.core.errors import GatepostError, needing_extra
+from gatepost.core.json_text import printable
+from gatepost.core.outcomes import Unavailable
+from gatepost.core.rules import anyone
+from gatepost.settings import Settings, load_settings
+from gatepost.store import master_key, migrate
+from gatepost.store.database import cause_of
+from gatepost.store.store import FILE_NAME, cannot_open, open_database
+
+EXPIRING = timedelta(days=14)
+MAX_SKEW_S = 2
+
+Check = Callable[[], Iterator[str]]  # yields warnings, and raises what would stop the service
+
+_POSTGRES = text("""
+    SELECT current_setting('fsync') = 'off' OR current_setting('synchronous_commit') = 'off',
+        pg_is_in_recovery() OR current_setting('transaction_read_only') = 'on',
+        (SELECT ssl FROM pg_stat_ssl WHERE pid = pg_backend_pid()), host(inet_server_addr()),
+        CAST(extract(epoch FROM clock_timestamp()) AS float)
+""")
+
+
+@click.command("check")
+@click.argument("app", required=False)
+@click.option("--strict", is_flag=True, help="Fail on warnings too.")
+@server_options()
+def command(app: str | None, strict: bool, **flags: object) -> None:
+    """Review the settings that a server would start with here, and APP. Changes nothing."""
+    settings = load_settings(**flags)
+    checks: dict[str, Check | None] = {
+        "application": partial(_application, app) if app else None,
+        "settings": partial(review.weaknesses, settings),
+        "store": partial(_store, settings),
+        "redis": partial(_redis, settings.redis_url.get_secret_value())
+        if settings.redis_url
+        else None,
+        "tls": partial(_tls, settings, settings.tls_cert) if settings.tls_cert else None,
+    }
+    levels = [level for name, check in checks.items() if check for level in _run(name, check)]
+    summary = f"{levels.count('error')} error(s), {levels.count('warning')} warning(s)."
+    if "error" in levels or (strict and "warning" in levels):
+        raise GatepostError(summary)
+    click.echo(summary)
+
+
+def _run(name: str, check: Check) -> list[str]:
+    found: list[tuple[str, str]] = []
+    try:
+        for warning in check():
+            found.append(("warning", f": {warning}"))
+    except GatepostError as error:
+        found.append(("error", f": {error}"))
+    for level, finding in found or [("ok", "")]:
+        click.echo(printable(f"{level:<8} {name}{finding}"))
+    return [level for level, _ in found]
+
+
+def _application(app: str) -> Iterator[str]:
+    actions = load_service(app)._actions.values()
+    open_ones = [a.name for a in actions if a.rule == anyone and not (a.read_only or a.limit)]
+    if open_ones:
+        yield (
+            f"Strangers may change state with no limit of its own: {', '.join(open_ones)}. Narrow "
+            "the rule, or give read_only or limit."
+        )
+
+
+def _store(settings: Settings) -> Iterator[str]:
+    nearest = next(path for path in (settings.data, *settings.data.parents) if path.exists())
+    if not (nearest.is_dir() and os.access(nearest, os.W_OK)):
+        raise GatepostError(f"{settings.data} cannot be written. Set GATEPOST_DATA to another.")
+    if settings.key_file and settings.key_file.is_relative_to(settings.data):
+        yield "The master key is inside the data folder, so a copy of that exposes both. Move it."
+    for path in (settings.key_file, settings.data / FILE_NAME, settings.tls_key):
+        if path and os.name == "posix" and path.is_file() and path.stat().st_mode & 0o004:
+            yield f"Every user of this machine can read {path}. Run chmod o-r on it."
+    revision = None
+    if settings.database_url or (settings.data / FILE_NAME).is_file():
+        try:
+            with closing(open_database(settings)) as database, database.snapshot() as connection:
+                if database.remote:
+                    yield from _postgres(connection)
+                if revision := migrate.stored_revision(connection):
+                    master_key.unwrap_store_key(connection, settings, database.place)
+        except (Unavailable, DBAPIError, sqlite3.Error) as error:
+            raise cannot_open(settings, error) from None
+    if revision is None:
+        if settings.key or (settings.key_file and settings.key_file.exists()):
+            master_key.require_usable(settings)
+        yield "There is no store yet. The first start makes one."
+
+
+def _postgres(connection: Connection) -> Iterator[str]:
+    unsynced, read_only, encrypted, address, moment = connection.execute(_POSTGRES).one()
+    if read_only:
+        raise GatepostError("The database is read-only. Name the primary in GATEPOST_DATABASE_URL.")
+    if unsynced:
+        yield (
+            "PostgreSQL confirms a commit before it is on disk, so a crash can lose audit records "
+            "and secrets. Turn fsync and synchronous_commit on."
+        )
+    if address and not (encrypted or is_local(address)):
+        yield "The connection to PostgreSQL is not encrypted. Add ?sslmode=verify-full to its URL."
+    if (skew_s := abs(moment - time.time())) > MAX_SKEW_S:
+        yield (
+            f"This machine's clock is {skew_s:.0f} s from the database's. Leases on tasks need "
+            "the replicas' clocks to agree, so run NTP."
+        )
+
+
+def _redis(url: str) -> Iterator[str]:
+    with needing_extra("redis"):
+        from gatepost.store.redis_limiter import RedisLimiter
+
+    async def evicts() -> bool:
+        async with (limiter := RedisLimiter(url, b"check")).running():
+            await limiter.require_working()
+            return await limiter.evicts()
+
+    try:
+        if asyncio.run(evicts()):
+            yield (
+                "Redis drops keys when it is full, which resets limits. Set its maxmemory-policy "
+                "to noeviction."
+            )
+    except Unavailable as error:
+        raise GatepostError(
+            f"{cause_of(error)}. Check GATEPOST_REDIS_URL and the server."
+        ) from None
+
+
+def _tls(settings: Settings, file: Path) -> Iterator[str]:
+    review.require_usable_tls(settings)
+    end = x509.load_pem_x509_certificates(file.read_bytes())[0].not_valid_after_utc
+    if end < datetime.now(UTC):
+        raise GatepostError(f"The certificate expired on {end:%Y-%m-%d}. Renew it.")
+    if end < datetime.now(UTC) + EXPIRING:
+        yield f"The certificate expires on {end:%Y-%m-%d}. Renew it, and restart the server."

@@ -1,0 +1,138 @@
+"""gatepost guard"""
+
+import asyncio
+import difflib
+import json
+from functools import partial
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+import click
+import platformdirs
+
+from gatepost.audit.log import recorded
+from gatepost.cli.server_options import server_options
+from gatepost.cli.store_options import data_option, open_store
+from gatepost.core.errors import GatepostError
+from gatepost.core.json_text import printable
+from gatepost.identity.names import change
+from gatepost.settings import load_settings
+from gatepost.store import Store
+from gatepost.store.files import create_private
+from gatepost.store.storage import Shelf, Transaction
+
+if TYPE_CHECKING:  # the MCP client is slow to import
+    from gatepost.guard.pins import Change
+
+_FILE = click.Path(path_type=Path, dir_okay=False)
+
+
+class _ServingByDefault(click.Group):
+    def parse_args(self, ctx: click.Context, args: list[str]) -> list[str]:
+        named = not args or args[0] in (*self.commands, *ctx.help_option_names)
+        return super().parse_args(ctx, args if named else ["serve", *args])
+
+
+@click.group("guard", cls=_ServingByDefault, subcommand_metavar="FILE | COMMAND")
+def command() -> None:
+    """Put rules in front of existing MCP servers."""
+
+
+@command.command()
+@click.argument("file", type=_FILE)
+@server_options()
+def serve(file: Path, **flags: object) -> None:
+    """Serve what FILE opens. The same as `gatepost guard FILE`."""
+    from gatepost.cli import serve_command, server
+    from gatepost.guard import create_guard
+
+    server.run(partial(create_guard, file), load_settings(**flags), serve_command.greeting)
+
+
+@command.command()
+@click.argument("config", type=_FILE, required=False)
+@click.option(
+    "-o", "--output", type=_FILE, default="guard.toml", help="Or - for stdout.", show_default=True
+)
+def init(config: Path | None, output: Path) -> None:
+    """Write a guard file from CONFIG, with every tool listed and closed.
+
+    CONFIG is by default Claude Desktop's. Each of its servers is started once, to list its tools.
+    """
+    from gatepost.guard import importing
+
+    if output.exists():
+        raise GatepostError(f"{output} exists. Name a new file with --output.")
+    folder = platformdirs.user_config_path("Claude", appauthor=False, roaming=True)
+    servers = importing.read_servers(config or folder / "claude_desktop_config.json")
+    draft = asyncio.run(importing.draft(servers))
+    if str(output) == "-":
+        click.echo(draft.text, nl=False)
+    else:
+        try:
+            create_private(output, draft.text.encode())
+        except OSError as error:
+            raise GatepostError(
+                f"Cannot write {output}: {error.strerror}. Check the path."
+            ) from None
+    lines = [f"Wrote {output}: {len(servers)} upstream(s) and {draft.tools} tool(s), all closed."]
+    lines += (f"Could not list {name}: {cause}." for name, cause in draft.failures.items())
+    lines += (
+        f"Set the variable {name} to the value of {at}." for name, at in draft.variables.items()
+    )
+    for line in lines:
+        click.echo(printable(line), err=True)
+
+
+@command.command()
+@data_option
+def changes(data: Path | None) -> None:
+    """Show the definitions that are new or have changed, and so are closed."""
+    with open_store(data, must_exist=True) as store:
+        if not _show(_pending(store)):
+            click.echo("No change is waiting.")
+
+
+@command.command()
+@click.argument("upstream")
+@click.argument("names", nargs=-1, metavar="[NAME]...")
+@click.option("--yes", is_flag=True, help="Do not ask.")
+@data_option
+def accept(upstream: str, names: tuple[str, ...], yes: bool, data: Path | None) -> None:
+    """Accept UPSTREAM's changed definitions, or only the named ones. Running guards follow."""
+    from gatepost.guard import pins
+
+    with open_store(data, must_exist=True) as store:
+        found = [each for each in _pending(store) if each.upstream == upstream]
+        for name in {*names} - {each.name for each in found} if found else [upstream]:
+            raise GatepostError(f"No change of {name!r} is waiting. See `gatepost guard changes`.")
+        chosen = [each for each in found if each.name in names or not names]
+        _show(chosen)
+        if not yes:
+            click.confirm("Accept?", abort=True)
+        event = change("guard accept", upstream=upstream, names=[each.name for each in chosen])
+        with recorded(store, event) as connection:
+            for each in chosen:
+                pins.accept(Transaction(Shelf(store, pins.STORAGE), connection), each)
+    click.echo(f"Accepted {len(chosen)} definition(s). They open within a few seconds.")
+
+
+def _pending(store: Store) -> list["Change"]:
+    from gatepost.guard import pins
+
+    with store.database.snapshot() as connection:
+        return [*pins.changes(Transaction(Shelf(store, pins.STORAGE), connection))]
+
+
+def _show(pending: list["Change"]) -> bool:
+    for upstream, kind, name, old, new in pending:
+        before, after = (
+            json.dumps(each, indent=2, ensure_ascii=False, sort_keys=True).split("\n")
+            if each
+            else []
+            for each in (old, new)
+        )
+        heading = f"{upstream}: the {kind[:-1]} {name} {'has changed' if old else 'is new'}"
+        for line in [heading, *list(difflib.unified_diff(before, after, lineterm=""))[2:], ""]:
+            click.echo(printable(line))
+    return bool(pending)

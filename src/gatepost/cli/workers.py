@@ -1,0 +1,94 @@
+"""Several processes on one socket. One that dies is replaced, and none outlives its parent."""
+
+import multiprocessing
+import os
+import signal
+import sys
+import tempfile
+import threading
+import time
+from collections.abc import Callable
+from contextlib import suppress
+from multiprocessing.connection import Connection, wait
+from multiprocessing.process import BaseProcess
+
+import click
+from prometheus_client.multiprocess import mark_process_dead
+
+from gatepost.core.errors import GatepostError
+from gatepost.core.faults import logger
+
+RESTART_AFTER_S = 1
+_METRICS_FOLDER = "PROMETHEUS_MULTIPROC_DIR"
+
+Serve = Callable[..., None]  # takes what to call with its greeting, and `is_first`
+
+
+def supervise(serve: Serve, count: int) -> None:
+    running: list[BaseProcess] = []
+    signal.signal(signal.SIGTERM, lambda *_: sys.exit())
+    with tempfile.TemporaryDirectory(prefix="gatepost-metrics-") as folder:
+        os.environ.setdefault(_METRICS_FOLDER, folder)  # so that any of them reports for all
+        try:
+            # One alone first, so that a mistake is reported once.
+            greeting = _greeting_of(_start(serve, running, is_first=True))
+            for news in [_start(serve, running) for _ in range(count - 1)]:
+                _greeting_of(news)
+            click.echo(f"{greeting}\n{count} workers are serving.")
+            while True:
+                _replace_one(serve, running)
+        finally:
+            for process in running:
+                process.terminate()
+            for process in running:
+                process.join()
+
+
+def _replace_one(serve: Serve, running: list[BaseProcess]) -> None:
+    ended = wait([process.sentinel for process in running])
+    running.remove(dead := next(process for process in running if process.sentinel in ended))
+    dead.join()
+    mark_process_dead(dead.pid)  # type: ignore[no-untyped-call]
+    logger.error("Worker %s ended with code %s. Starting another.", dead.pid, dead.exitcode)
+    time.sleep(RESTART_AFTER_S)
+    try:
+        _greeting_of(_start(serve, running))
+    except GatepostError as error:
+        logger.error("%s", error)
+
+
+def _start(serve: Serve, running: list[BaseProcess], *, is_first: bool = False) -> Connection:
+    # Not forked, so that what an application opens at import is each worker's own.
+    context = multiprocessing.get_context("spawn")
+    news, telling = context.Pipe(duplex=False)
+    with telling:
+        process = context.Process(target=_work, args=(serve, telling, is_first))
+        process.start()
+    running.append(process)
+    return news
+
+
+def _greeting_of(news: Connection) -> str:
+    with news:
+        try:
+            said = news.recv()
+        except EOFError:
+            said = GatepostError("A worker ended as it started. Its own output says why.")
+    if isinstance(said, GatepostError):
+        raise said
+    return str(said)
+
+
+def _work(serve: Serve, telling: Connection, is_first: bool) -> None:
+    threading.Thread(target=_end_with_parent, daemon=True).start()
+    with suppress(KeyboardInterrupt):
+        try:
+            serve(telling.send, is_first=is_first)
+        except GatepostError as error:
+            telling.send(error)
+
+
+def _end_with_parent() -> None:
+    if parent := multiprocessing.parent_process():
+        parent.join()
+        signal.raise_signal(signal.SIGTERM)

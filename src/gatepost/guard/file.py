@@ -1,0 +1,215 @@
+"""A guard file, which names upstreams and what to open."""
+
+import difflib
+import json
+import operator
+import os
+import re
+from collections import Counter
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import contextmanager
+from functools import reduce
+from pathlib import Path
+from typing import Annotated, Any, Literal
+
+from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, PositiveFloat, ValidationError
+
+import gatepost
+from gatepost import DefinitionError, Rule, Service
+from gatepost.core.errors import GatepostError
+from gatepost.guard import conditions
+from gatepost.guard.address import Mistake
+from gatepost.guard.upstream import Upstream
+from gatepost.settings import read_toml
+
+_Listed = BeforeValidator(lambda given: [given] if isinstance(given, str) else given)
+_Names = Annotated[list[str], _Listed, Field(min_length=1)]
+
+
+class _Table(BaseModel):
+    model_config = ConfigDict(extra="forbid", strict=True)
+
+
+class _Condition(_Table):
+    under: _Names | None = None
+    one_of: Annotated[list[str | int | float | bool], Field(min_length=1)] | None = None
+    matches: re.Pattern[str] | None = None
+    at_least: float | None = None
+    at_most: float | None = None
+
+
+class _Entry(_Table):
+    anyone: bool = False
+    signed_in: bool = False
+    roles: _Names | None = None
+    scopes: _Names | None = None
+    caller_is: str | None = None
+    arguments: dict[str, _Condition] = {}
+    name: str | None = None
+    description: str | None = None
+    limit: str | None = None
+    sensitive: bool | Literal["result"] = False
+    conceal: bool = False
+
+    @property
+    def is_open(self) -> bool:
+        return self.anyone or self.is_restricted
+
+    @property
+    def is_restricted(self) -> bool:
+        return bool(self.signed_in or self.roles or self.scopes or self.caller_is)
+
+
+class _Tool(_Entry):
+    read_only: bool = False
+    idempotent: bool = False
+    background: bool = False
+    approve_by: _Names | None = None
+
+
+class _Upstream(_Table):
+    command: list[str] | None = None
+    url: str | None = None
+    transport: Literal["http", "sse"] | None = None
+    env: dict[str, str] | list[str] = {}
+    headers: dict[str, str] = {}
+    cwd: str | None = None
+    prefix: str | None = None
+    timeout_s: PositiveFloat = 60
+    tools: dict[str, _Tool] = {}
+    resources: dict[str, _Entry] = {}
+    prompts: dict[str, _Entry] = {}
+
+    def opened(self) -> Iterator[tuple[str, str, _Entry]]:
+        for kind in ("tools", "resources", "prompts"):
+            yield from (
+                (kind, n, entry) for n, entry in getattr(self, kind).items() if entry.is_open
+            )
+
+
+class _File(_Table):
+    name: str = "Gatepost Guard"
+    description: str = ""
+    upstreams: Annotated[dict[str, _Upstream], Field(min_length=1)]
+
+
+_TABLES: Sequence[type[_Table]] = (_File, _File, _Upstream, _Upstream, _Tool, _Tool, _Condition)
+_OPTIONS = {"name", "description", "limit", "sensitive", "conceal"}
+_OPTIONS |= {"read_only", "idempotent", "background"}
+
+
+def create_guard(file: str | os.PathLike[str]) -> Service:
+    """The service that a guard file describes. Its relative paths start at its own folder."""
+    path = Path(file)
+    if not path.is_file():
+        raise GatepostError(f"There is no file {path}. `gatepost guard init` can write one.")
+    try:
+        given = _File.model_validate(read_toml(path))
+    except ValidationError as error:
+        raise _mistake(path, *_first_fault(error)) from None
+    with _at(path, "name"):
+        service = Service(given.name, description=given.description)
+    uses = Counter(
+        (kind, entry.name or (table.prefix or "") + name)
+        for table in given.upstreams.values()
+        for kind, name, entry in table.opened()
+    )
+    for key, table in given.upstreams.items():
+        upstream = _upstream(path, key, table)
+        for kind, name, entry in table.opened():
+            with _at(path, "upstreams", key, kind, name):
+                options = _options(entry, path.parent)
+                if kind != "resources" and table.prefix is None and uses[kind, name] > 1:
+                    options.setdefault(
+                        "name", re.sub(r"[^\w.-]", "_", key, flags=re.A) + f"_{name}"
+                    )
+                getattr(upstream, f"open_{kind[:-1]}")(name, **options)
+        with _at(path, "upstreams", key):
+            service.include(upstream)
+    return service
+
+
+def dotted(keys: Iterable[object]) -> str:
+    """As TOML writes a key."""
+    return ".".join(k if re.fullmatch(r"[\w-]+", k, re.A) else quoted(k) for k in map(str, keys))
+
+
+def quoted(text: str) -> str:
+    return json.dumps(text, ensure_ascii=False).replace("\x7f", "\\u007f")
+
+
+def _upstream(path: Path, name: str, table: _Upstream) -> Upstream:
+    options = table.model_dump(exclude={"tools", "resources", "prompts"}, exclude_none=True)
+    if table.command:
+        options["cwd"] = path.absolute().parent / Path(table.cwd or "").expanduser()
+    with _at(path, "upstreams", name):
+        return Upstream(name, **options)
+
+
+def _options(entry: _Entry, folder: Path) -> dict[str, Any]:
+    if entry.anyone and entry.is_restricted:
+        raise Mistake("anyone", "it would undo the other conditions on the caller. Remove one.")
+    rules = [gatepost.signed_in] * entry.signed_in
+    rules += [_any_role(entry.roles)] if entry.roles else []
+    rules += map(gatepost.scope, entry.scopes or ())
+    rules += [gatepost.caller_is(entry.caller_is)] if entry.caller_is else []
+    for argument, condition in entry.arguments.items():
+        if not (found := [*_rules_on(argument, condition, folder)]):
+            known = ", ".join(_Condition.model_fields)
+            raise Mistake(dotted(["arguments", argument]), f"it is empty. Give one of: {known}.")
+        rules += found
+    options = entry.model_dump(include=_OPTIONS, exclude_defaults=True)
+    if isinstance(entry, _Tool) and entry.approve_by:
+        options["approve_by"] = _any_role(entry.approve_by)
+    return options | {"allow": reduce(operator.and_, rules) if rules else gatepost.anyone}
+
+
+def _any_role(names: Sequence[str]) -> Rule:
+    return reduce(operator.or_, map(gatepost.role, names))
+
+
+def _rules_on(argument: str, condition: _Condition, folder: Path) -> Iterator[Rule]:
+    if condition.under:
+        yield conditions.path_under(
+            argument, *(folder / Path(p).expanduser() for p in condition.under)
+        )
+    if condition.one_of:
+        yield conditions.one_of(argument, condition.one_of)
+    if condition.matches:
+        yield conditions.matching(argument, condition.matches)
+    if condition.at_least is not None:
+        yield conditions.at_least(argument, condition.at_least)
+    if condition.at_most is not None:
+        yield conditions.at_most(argument, condition.at_most)
+
+
+def _first_fault(error: ValidationError) -> tuple[str, str]:
+    # A misspelt key also shows as a missing one, which says less.
+    fault = min(error.errors(), key=lambda fault: fault["type"] != "extra_forbidden")
+    # A union's branches are in the location too.
+    keys = [key for key in fault["loc"] if not re.match(r"(dict|list|literal)\[|bool$", str(key))]
+    if fault["type"] == "extra_forbidden":
+        table = _Entry if len(keys) == 5 and keys[2] != "tools" else _TABLES[len(keys) - 1]
+        known = (
+            difflib.get_close_matches(str(keys[-1]), table.model_fields, 1) or table.model_fields
+        )
+        return dotted(keys), f"there is no such key. Try: {', '.join(known)}."
+    if fault["type"] == "missing":
+        return dotted(keys), "it is missing. Begin with a line such as [upstreams.files]."
+    if fault["type"] == "model_type":
+        return dotted(keys), 'write a table, such as { roles = ["ADMIN"] }.'
+    return dotted(keys), f"{fault['msg']}."
+
+
+@contextmanager
+def _at(path: Path, *keys: str) -> Iterator[None]:
+    try:
+        yield
+    except Mistake as mistake:
+        raise _mistake(path, f"{dotted(keys)}.{mistake.option}", mistake.cause) from None
+    except DefinitionError as error:
+        raise _mistake(path, dotted(keys), str(error)) from None
+
+
+def _mistake(path: Path, key: str, cause: str) -> DefinitionError:
+    return DefinitionError(f"{key} in {path}: {cause}")

@@ -1,0 +1,155 @@
+"""Keeping an upstream connected: watched, restarted with back-off, and asked in limited time."""
+
+import asyncio
+import time
+from collections.abc import AsyncIterator, Awaitable, Callable, Collection
+from contextlib import asynccontextmanager, suppress
+from typing import Any
+
+import anyio
+from mcp import Client, MCPError
+from mcp.shared.dispatcher import ProgressFnT
+from mcp.shared.exceptions import ConnectionClosedError
+
+from gatepost.core.errors import ActionError
+from gatepost.core.json_text import clip
+from gatepost.core.work import Work
+from gatepost.guard.address import Address
+from gatepost.guard.connection import cause_of, connected, listing, logger
+from gatepost.guard.pins import Listing
+
+CHECK_EVERY_S = 5
+CHECK_TIMEOUT_S = 10
+FIRST_DELAY_S = 0.5
+MAX_DELAY_S = 30
+STEADY_S = 30  # once it has run so long, its next restart is quick again
+
+
+class Link:
+    def __init__(
+        self,
+        name: str,
+        address: Address,
+        timeout_s: float,
+        kinds: Collection[str],
+        on_listing: Callable[[Listing], Awaitable[None]],
+    ) -> None:
+        self.tried = asyncio.Event()  # the first attempt has ended, one way or the other
+        self._name = name
+        self._declared = self._address = address
+        self._timeout_s = timeout_s
+        self._kinds = kinds
+        self._on_listing = on_listing
+        self._client: Client | None = None
+        self._check_now = asyncio.Event()
+        self._in_flight = 0
+        self._timed_out = False
+        self._failed = False
+
+    @asynccontextmanager
+    async def kept(self) -> AsyncIterator[None]:
+        # Not the task's own cancel, which could cut short the ending of a child process.
+        scope = anyio.CancelScope()
+        keeping = asyncio.create_task(self._keep(scope))
+        try:
+            yield
+        finally:
+            scope.cancel()
+            await keeping
+
+    async def ask(
+        self, work: Work, request: Callable[[Client, ProgressFnT], Awaitable[Any]]
+    ) -> Any:
+        """Nothing is ever sent twice. The time limit starts anew with each report of progress."""
+        if (client := self._client) is None:
+            raise self._error("is not running, so nothing was sent to it. Try again later", 503)
+
+        async def on_progress(progress: float, total: float | None, message: str | None) -> None:
+            with suppress(RuntimeError, ValueError):  # too late, or not a number
+                patience.reschedule(asyncio.get_running_loop().time() + self._timeout_s)
+                work.progress(progress, total, message or "")
+
+        self._in_flight += 1
+        try:
+            async with asyncio.timeout(self._timeout_s) as patience:
+                return await request(client, on_progress)
+        except TimeoutError:
+            self._timed_out = True
+            self._check_now.set()
+            cause = f"gave no answer within {self._timeout_s:g} seconds, so the outcome is unknown"
+            raise self._error(cause, 504) from None
+        except Exception as error:
+            self._check_now.set()
+            raise self._failure(error) from None
+        finally:
+            self._in_flight -= 1
+
+    def scrubbed(self, text: str) -> str:
+        return self._address.scrubbed(text)
+
+    def _failure(self, error: Exception) -> ActionError:
+        if isinstance(error, ConnectionClosedError):
+            return self._error("stopped before it answered, so the outcome is unknown", 502)
+        if isinstance(error, MCPError):
+            return self._error(
+                f"answered: {clip(self.scrubbed(str(error)), 1000).rstrip('.')}", 502
+            )
+        # Only the kind, as the text may quote the call or its result.
+        logger.error("A call to upstream %s failed: %s", self._name, type(error).__name__)
+        return self._error("gave no usable answer, so the outcome is unknown", 502)
+
+    def _error(self, cause: str, status: int) -> ActionError:
+        return ActionError(f"The upstream {self._name!r} {cause}.", status=status)
+
+    async def _keep(self, scope: anyio.CancelScope) -> None:
+        delay_s = FIRST_DELAY_S
+        with scope:
+            while True:
+                began = time.monotonic()
+                try:
+                    await self._stay_connected()
+                except Exception as error:
+                    delay_s = FIRST_DELAY_S if time.monotonic() - began > STEADY_S else delay_s
+                    self._failed, cause = True, cause_of(error, self._address)
+                    if not scope.cancel_called:
+                        logger.error(
+                            "Upstream %s failed: %s. Trying again in %g s.",
+                            self._name,
+                            cause,
+                            delay_s,
+                        )
+                self.tried.set()
+                await anyio.sleep(delay_s)
+                delay_s = min(2 * delay_s, MAX_DELAY_S)
+
+    async def _stay_connected(self) -> None:
+        self._address = await self._declared.resolved()
+        async with connected(self._name, self._address, self._check_now.set) as client:
+            try:
+                while True:
+                    self._check_now.clear()
+                    await self._check(client)
+                    await anyio.sleep(0.1)  # however often it says that something has changed
+                    with anyio.move_on_after(CHECK_EVERY_S):
+                        await self._check_now.wait()
+            finally:
+                self._client = None
+
+    async def _check(self, client: Client) -> None:
+        """Its lists show both whether it lives and whether its definitions still hold."""
+        is_first = self._client is None
+        try:
+            with anyio.fail_after(
+                CHECK_TIMEOUT_S if is_first else min(CHECK_TIMEOUT_S, self._timeout_s)
+            ):
+                listed = await listing(client, self._kinds)
+        except TimeoutError:
+            # A server that does one thing at a time is only busy, until a call has timed out too.
+            if self._in_flight and not self._timed_out:
+                return
+            raise
+        await self._on_listing(listed)
+        if self._failed:
+            logger.warning("Upstream %s is running again.", self._name)
+        self._client, self._timed_out, self._failed = client, False, False
+        self.tried.set()

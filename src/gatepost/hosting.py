@@ -1,0 +1,32 @@
+"""Groups that have a life of their own beside the service's, as the guard's upstreams do."""
+
+import asyncio
+from abc import abstractmethod
+from collections.abc import AsyncIterator, Callable, Sequence
+from contextlib import AbstractAsyncContextManager, AsyncExitStack, asynccontextmanager
+from functools import partial
+
+from gatepost.core.changes import Changes
+from gatepost.core.group import Group
+from gatepost.store.storage import Storage
+
+
+class LiveGroup(Group):
+    _storage: Storage
+
+    @abstractmethod
+    def _running(self, lists_changed: Callable[[], None]) -> AbstractAsyncContextManager[None]:
+        """Entering it waits for nothing outside, so that all groups start side by side."""
+
+    @abstractmethod
+    async def _settled(self) -> None:
+        """Return once the service may take calls, or raise why it must not."""
+
+
+@asynccontextmanager
+async def hosting(groups: Sequence[LiveGroup], changes: Changes) -> AsyncIterator[None]:
+    async with AsyncExitStack() as stack:
+        for group in groups:
+            await stack.enter_async_context(group._running(partial(changes.announce_here, None)))
+        await asyncio.gather(*(group._settled() for group in groups))
+        yield

@@ -1,0 +1,98 @@
+"""Rate limits that replicas share: the same exact sliding windows, in Redis or Valkey."""
+
+import asyncio
+import hmac
+import secrets
+from collections.abc import AsyncIterator, Awaitable, Hashable
+from contextlib import asynccontextmanager
+from typing import TypeVar
+
+from redis import RedisError
+from redis.asyncio import BlockingConnectionPool, Redis
+from redis.asyncio.retry import Retry
+from redis.backoff import NoBackoff
+
+from gatepost.core.errors import GatepostError
+from gatepost.core.faults import Outage
+from gatepost.core.limits import Limit
+from gatepost.core.outcomes import Unavailable
+
+T = TypeVar("T")
+
+TIMEOUT_S = 3
+CONNECTIONS = 16
+
+# By the server's clock, in microseconds. A hit has a name, so that sending it again counts once.
+_COUNT = """
+local period, calls, hit = tonumber(ARGV[1]), tonumber(ARGV[2]), ARGV[3]
+local time = redis.call('TIME')
+local now = time[1] * 1000000 + time[2]
+redis.call('ZREMRANGEBYSCORE', KEYS[1], '-inf', now - period)
+local used = redis.call('ZCARD', KEYS[1])
+if hit == '' or redis.call('ZSCORE', KEYS[1], hit) then return {used, 0} end
+if used >= calls then
+  local blocking = redis.call('ZRANGE', KEYS[1], -calls, -calls, 'WITHSCORES')
+  return {used, blocking[2] + period - now}
+end
+redis.call('ZADD', KEYS[1], now, hit)
+redis.call('PEXPIRE', KEYS[1], math.ceil(period / 1000))
+return {used + 1, 0}
+"""
+
+
+class RedisLimiter:
+    def __init__(self, url: str, key: bytes) -> None:
+        """`key` hides callers' names, and keeps services that share a server apart."""
+        self._url = url
+        self._key = key
+        self._outage = Outage("Counting in Redis")
+        self._connect()
+
+    @asynccontextmanager
+    async def running(self) -> AsyncIterator[None]:
+        self._connect()  # connections belong to one event loop
+        try:
+            yield
+        finally:
+            await self._redis.aclose()
+
+    async def hit(self, limit: Limit, key: Hashable) -> float:
+        return (await self._count(limit, key, secrets.token_bytes(12)))[1] / 1e6
+
+    async def used(self, limit: Limit, key: Hashable) -> int:
+        return (await self._count(limit, key, b""))[0]
+
+    async def require_working(self) -> None:
+        await self.hit(Limit(1, 1, ""), "probe")  # a full or read-only server answers a ping
+
+    async def evicts(self) -> bool:
+        memory = await self._ask(self._redis.info("memory"))
+        return bool(memory.get("maxmemory")) and memory.get("maxmemory_policy") != "noeviction"
+
+    def _connect(self) -> None:
+        try:
+            pool = BlockingConnectionPool.from_url(
+                self._url, max_connections=CONNECTIONS, retry=Retry(NoBackoff(), 1)
+            )
+        except ValueError:  # its message may quote the password
+            raise GatepostError(
+                "GATEPOST_REDIS_URL cannot be read. Write it as redis://:PASSWORD@HOST:6379/0."
+            ) from None
+        self._redis = Redis.from_pool(pool)
+        self._script = self._redis.register_script(_COUNT)
+
+    async def _count(self, limit: Limit, key: Hashable, hit: bytes) -> list[int]:
+        name = hmac.digest(self._key, repr((limit.period_s, key)).encode(), "sha256").hex()[:32]
+        given: list[int | bytes] = [int(limit.period_s * 1e6), min(limit.calls, 2**31), hit]
+        counted: list[int] = await self._ask(self._script([f"gatepost:{name}"], given))
+        return counted
+
+    async def _ask(self, asking: Awaitable[T]) -> T:
+        try:
+            async with asyncio.timeout(TIMEOUT_S):
+                answer = await asking
+        except (RedisError, OSError) as error:
+            self._outage.began(str(error) or "no answer came")
+            raise Unavailable("Redis cannot count the limits. Try again later.") from error
+        self._outage.ended()
+        return answer

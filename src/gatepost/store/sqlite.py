@@ -1,0 +1,94 @@
+"""SQLite, for one machine."""
+
+import sqlite3
+import threading
+import time
+from contextlib import suppress
+from pathlib import Path
+from typing import Any
+
+from sqlalchemy import Connection, QueuePool, create_engine
+
+from gatepost.store.database import Database, Statement
+from gatepost.store.files import create_private
+
+BUSY_TIMEOUT_S = 5
+
+
+class Sqlite(Database):
+    remote = False
+
+    def __init__(self, path: Path) -> None:
+        self._path = path
+        self.place = str(path.parent)
+        with suppress(FileExistsError):
+            create_private(path, b"")
+        self._reader = self._connect()
+        self._reader.row_factory = sqlite3.Row
+        self._reading = threading.Lock()
+        super().__init__(
+            create_engine(
+                "sqlite://",
+                creator=self._connect,
+                poolclass=QueuePool,
+                paramstyle="named",
+                hide_parameters=True,
+            )
+        )
+
+    async def all(self, statement: Statement, **parameters: object) -> list[Any]:
+        """It runs on the event loop: in WAL mode, readers wait for no writer."""
+        sql, constants = statement.compiled(self.engine.dialect)
+        try:
+            with self._reading:
+                rows = self._reader.execute(sql, constants | parameters).fetchall()
+        except sqlite3.Error as error:
+            raise self._unreadable(error) from error
+        self._reads.ended()
+        return rows
+
+    def copy_to(self, destination: sqlite3.Connection) -> None:
+        with self._reading:
+            self._reader.backup(destination)
+
+    def erase_old_pages(self) -> None:
+        """Empty the write-ahead log, which may hold earlier versions of a row."""
+        with self._reading:
+            self._reader.execute("PRAGMA wal_checkpoint(TRUNCATE)")
+
+    def close(self) -> None:
+        super().close()
+        with self._reading:
+            self._reader.close()
+
+    def _begin_writing(self, connection: Connection, alone: bool) -> None:
+        connection.exec_driver_sql("BEGIN IMMEDIATE")
+
+    def _begin_reading(self, connection: Connection) -> None:
+        connection.exec_driver_sql("BEGIN")
+
+    def _connect(self) -> sqlite3.Connection:
+        connection = sqlite3.connect(
+            self._path, timeout=BUSY_TIMEOUT_S, isolation_level=None, check_same_thread=False
+        )
+        try:
+            _enter_wal_mode(connection)
+            connection.execute("PRAGMA synchronous=FULL")
+            connection.execute("PRAGMA secure_delete=ON")
+        except sqlite3.Error:
+            connection.close()
+            raise
+        return connection
+
+
+def _enter_wal_mode(connection: sqlite3.Connection) -> None:
+    # The busy timeout does not cover this step, and two processes may create the store at once.
+    deadline = time.monotonic() + BUSY_TIMEOUT_S
+    while True:
+        try:
+            connection.execute("PRAGMA journal_mode=WAL")
+            return
+        except sqlite3.OperationalError as error:
+            if error.sqlite_errorcode != sqlite3.SQLITE_BUSY or time.monotonic() > deadline:
+                raise
+            time.sleep(0.01)

@@ -1,0 +1,59 @@
+"""Prometheus metrics. Every label has a bounded set of values, and none names a caller."""
+
+import os
+from functools import cache
+
+from prometheus_client import (
+    REGISTRY,
+    CollectorRegistry,
+    Counter,
+    Gauge,
+    Histogram,
+    generate_latest,
+    multiprocess,
+)
+
+MEDIA_TYPE = "text/plain; version=0.0.4; charset=utf-8"
+_SECONDS = (0.001, 0.005, 0.025, 0.1, 0.5, 2.5, 10, 60)
+
+
+class Metrics:
+    def __init__(self) -> None:
+        self._registry = registry = CollectorRegistry()
+        requests = Histogram(
+            "gatepost_request_seconds",
+            "Time until the reply begins.",
+            ["route", "status"],
+            buckets=_SECONDS,
+            registry=registry,
+        )
+        runs = Histogram(
+            "gatepost_action_seconds",
+            "Time in an action's function.",
+            ["action"],
+            buckets=_SECONDS,
+            registry=registry,
+        )
+        calls = Counter(
+            "gatepost_calls",
+            "Calls, refusals and failed sign-ins, by the audit log's outcomes.",
+            ["action", "via", "outcome"],
+            registry=registry,
+        )
+        self.requests = cache(requests.labels)
+        self.runs = cache(runs.labels)
+        self.calls = cache(calls.labels)
+        self.streams, self.tasks = (
+            Gauge(name, meaning, registry=registry, multiprocess_mode="livesum")
+            for name, meaning in (
+                ("gatepost_open_streams", "Event streams that are open."),
+                ("gatepost_running_tasks", "Tasks whose function is running."),
+            )
+        )
+
+    def exposition(self) -> bytes:
+        if "PROMETHEUS_MULTIPROC_DIR" not in os.environ:
+            return generate_latest(self._registry) + generate_latest(REGISTRY)
+        of_all_workers = CollectorRegistry()
+        multiprocess.MultiProcessCollector(of_all_workers)  # type: ignore[no-untyped-call]
+        return generate_latest(of_all_workers)
