@@ -1,0 +1,147 @@
+"""Each contender starts a server in a folder, and yields it with the request to send."""
+
+import sqlite3
+import sys
+from contextlib import closing, contextmanager
+from dataclasses import replace
+from pathlib import Path
+
+from harness import NUMBER, Request, Server, environment, gatepost, serving
+
+from gatepost.audit.log import AuditLog
+from gatepost.core.caller import Caller
+from gatepost.core.events import Event
+from gatepost.settings import Settings
+from gatepost.store import Store
+
+MODERN, LEGACY = "2026-07-28", "2025-11-25"
+NUMBERS, SUM = {"a": 40000, "b": 2424}, "42424"
+SECRET = "correct-horse-battery-staple"
+_UVICORN = "--factory --loop=uvloop --http=httptools --log-level=critical --no-access-log"
+_UVICORN += " --no-server-header --no-proxy-headers --ws=none --port={port}"
+
+
+def rpc(method, params):
+    return {"jsonrpc": "2.0", "id": f"#{NUMBER}", "method": method, "params": params}
+
+
+def mcp(tool, revision=MODERN):
+    method, params = "tools/call", {"name": tool, "arguments": NUMBERS}
+    if tool is None:
+        method, params = "tools/list", {}
+    headers = {"Accept": "application/json, text/event-stream", "MCP-Protocol-Version": revision}
+    if revision == MODERN:
+        headers |= {"Mcp-Method": method} | ({"Mcp-Name": tool} if tool else {})
+        params["_meta"] = {
+            "io.modelcontextprotocol/protocolVersion": MODERN,
+            "io.modelcontextprotocol/clientCapabilities": {},
+        }
+    return Request(
+        "/mcp", rpc(method, params), f'"text":"{SUM}"' if tool else '"tool_996"', headers
+    )
+
+
+def a2a(skill):
+    message = {
+        "messageId": NUMBER,
+        "role": "ROLE_USER",
+        "parts": [{"data": {"skill": skill} | NUMBERS}],
+    }
+    return Request("/", rpc("SendMessage", {"message": message}), SUM, {"A2A-Version": "1.0"})
+
+
+def rest(action):
+    return Request(f"/api/actions/{action}", NUMBERS, f'{{"result":{SUM}}}')
+
+
+def ours(request, app="few", users=0, records=0):
+    @contextmanager
+    def start(folder):
+        env = environment(folder)
+        key = gatepost(env, "keys", "create", "bot", "--role=USER")
+        _fill(Path(env["GATEPOST_DATA"]), users, records)
+        signed = replace(request, headers=request.headers | {"Authorization": f"Bearer {key}"})
+        with Server(
+            [sys.executable, "-m", "gatepost", "serve", f"ours:{app}", "--port={port}"], folder, env
+        ) as server:
+            yield server, _in_session(server, signed)
+
+    return start
+
+
+def peer(request, factory):
+    @contextmanager
+    def start(folder):
+        env = environment(folder) | {"OTEL_INSTRUMENTATION_A2A_SDK_ENABLED": "false"}
+        command = [sys.executable, "-m", "uvicorn", f"peer_{factory}", *_UVICORN.split()]
+        with Server(command, folder, env) as server:
+            yield server, _in_session(server, request)
+
+    return start
+
+
+def enrol(http, admin):
+    """An application of the vault, and the header with which it signs in."""
+    invited = http.post("/api/admin/apps", json={"appId": "pay"}, headers=admin).json()
+    body = {"appId": "pay", "registrationToken": invited["registrationToken"]}
+    return {"X-AGENT-TOKEN": http.post("/api/client/register", json=body).json()["accessToken"]}
+
+
+@contextmanager
+def our_vault(folder):
+    admin = {"X-ADMIN-KEY": "a" * 32}
+    with serving("vault serve", folder, environment(folder, vault_admin_key="a" * 32)) as server:
+        token, http = enrol(server.http, admin), server.http
+        http.put("/api/admin/apps/pay/secrets/db", json={"secretValue": SECRET}, headers=admin)
+        yield server, Request("/api/secrets/pay?name=db", None, SECRET, token)
+
+
+@contextmanager
+def hashicorp_vault(folder):
+    """In development mode, where its storage is memory; with KV version 1, its cheaper one."""
+    root = {"X-Vault-Token": "root"}
+    command = "vault server -dev -dev-root-token-id=root -dev-no-store-token -log-level=error"
+    words = [*command.split(), "-dev-listen-address=127.0.0.1:{port}"]
+    with Server(words, folder, environment(folder) | {"HOME": str(folder)}) as server:
+
+        def post(path, **body):
+            return server.http.post(f"/v1/{path}", json=body, headers=root).raise_for_status()
+
+        while "Root Token" not in server.log.read_text():
+            server.http.get("/v1/sys/health")
+        post("sys/audit/file", type="file", options={"file_path": f"{folder}/audit.log"})
+        post("sys/mounts/kv", type="kv")
+        post("kv/db", value=SECRET)
+        post("sys/policies/acl/reader", policy='path "kv/db" { capabilities = ["read"] }')
+        token = post("auth/token/create", policies=["reader"]).json()["auth"]["client_token"]
+        yield server, Request("/v1/kv/db", None, SECRET, {"X-Vault-Token": token})
+
+
+def _in_session(server, request):
+    if request.headers.get("MCP-Protocol-Version") != LEGACY:
+        return request
+    client = {"name": "wrk", "version": "4"}
+    opening = rpc(
+        "initialize", {"protocolVersion": LEGACY, "capabilities": {}, "clientInfo": client}
+    )
+    if session := replace(request, body=opening).send(server.http).headers.get("mcp-session-id"):
+        request = replace(request, headers=request.headers | {"Mcp-Session-Id": session})
+    replace(request, body={"jsonrpc": "2.0", "method": "notifications/initialized"}).send(
+        server.http
+    )
+    return request
+
+
+def _fill(data, users, records):
+    """Users with a key each, and a chain of real audit records."""
+    with closing(sqlite3.connect(data / "gatepost.db")) as database, database:
+        names = [(f"user{number}",) for number in range(users)]
+        database.executemany("INSERT INTO users VALUES (?, 'none', '[]', 0, NULL)", names)
+        keys = "INSERT INTO api_keys VALUES (lower(hex(randomblob(6))), ?, 'none', '[]', 0, NULL, NULL)"
+        database.executemany(keys, names)
+    with Store(Settings(data=data, key="k" * 32)) as store, closing(AuditLog(store)) as log:
+        for number in range(records):
+            caller = Caller(f"user{number % users}", address="127.0.0.1")
+            log.note(
+                Event("done", caller, "rest", "add", "has role USER", NUMBERS, f"{number:016x}")
+            )

@@ -1,0 +1,42 @@
+"""Gatepost, with a rule and a limit on every action. Audit is always on."""
+
+from gatepost import Service, role
+
+GUARDED = {"allow": role("USER"), "limit": "1000000/minute"}
+
+
+def _service(others, hidden):
+    service = Service("Benchmark")
+
+    @service.action(**GUARDED, read_only=True)
+    async def add(a: int, b: int) -> int:
+        """Add two numbers."""
+        return a + b
+
+    @service.action(**GUARDED)
+    async def change(a: int, b: int) -> int:
+        """Add two numbers."""
+        return a + b
+
+    @service.action(**GUARDED, read_only=True)
+    def add_sync(a: int, b: int) -> int:
+        """Add two numbers."""
+        return a + b
+
+    for number in range(others):
+        service.action(**GUARDED, name=f"tool_{number}")(add)
+    for number in range(hidden):
+        service.action(allow=role("ADMIN"), name=f"hidden_{number}")(add)
+    return service
+
+
+def few():
+    return _service(0, 0)
+
+
+def ten():
+    return _service(7, 0)
+
+
+def many():
+    return _service(997, 100)
