@@ -137,8 +137,8 @@ def _fill(data, users, records):
     with closing(sqlite3.connect(data / "gatepost.db")) as database, database:
         names = [(f"user{number}",) for number in range(users)]
         database.executemany("INSERT INTO users VALUES (?, 'none', '[]', 0, NULL)", names)
-        keys = "INSERT INTO api_keys VALUES (lower(hex(randomblob(6))), ?, 'none', '[]', 0, NULL, NULL)"
-        database.executemany(keys, names)
+        row = "lower(hex(randomblob(6))), ?, 'none', '[]', 0, NULL, NULL"
+        database.executemany(f"INSERT INTO api_keys VALUES ({row})", names)
     with Store(Settings(data=data, key="k" * 32)) as store, closing(AuditLog(store)) as log:
         for number in range(records):
             caller = Caller(f"user{number % users}", address="127.0.0.1")

@@ -113,7 +113,7 @@ def test_results_and_errors_conform(http, revision):
 @every_revision
 def test_pages_hold_each_of_the_callers_tools_once(start, revision):
     service = Service("Many", sign_in=TOKENS)
-    for number in range(260):
+    for number in range(2510):
         allow = role("ADMIN") if number % 5 == 0 else anyone
         service.action(allow=allow, name=f"tool{number}")(lambda: None)
     http, pages, cursor = start(service), [], {}
@@ -122,8 +122,8 @@ def test_pages_hold_each_of_the_callers_tools_once(start, revision):
         assert conforms(result, f"mcp-{revision}", "ListToolsResult")
         pages.append([tool["name"] for tool in result["tools"]])
         cursor = {"cursor": result["nextCursor"]} if "nextCursor" in result else None
-    assert [len(page) for page in pages] == [100, 100, 8]
-    assert [name for page in pages for name in page] == [f"tool{n}" for n in range(260) if n % 5]
+    assert [len(page) for page in pages] == [1000, 1000, 8]
+    assert [name for page in pages for name in page] == [f"tool{n}" for n in range(2510) if n % 5]
     for bad in ("", "é", 5, base64.b64encode(b"tool5").decode()):
         reply = wire.mcp(http, "tools/list", {"cursor": bad}, revision=revision)
         assert error_of(reply, revision) == (200, -32602)

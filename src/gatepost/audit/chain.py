@@ -9,10 +9,11 @@ database that is put back to an earlier state.
 import hmac
 import json
 import re
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any, Literal, NamedTuple
 
+from gatepost.core.mac import Mac
 from gatepost.store import Store
 from gatepost.store.files import create_private
 
@@ -36,7 +37,7 @@ End = Literal["start", "head"]
 _CHAIN_ID = re.compile(r"[0-9a-f]{16}")
 _SIGNED = re.compile(r"([0-9]{20}) ([0-9a-f]{64}) [0-9a-f]{64}")
 # The standard library's output is stable between versions, which stored MACs depend on.
-_canonical = json.JSONEncoder(separators=(",", ":"), default=repr).encode
+_canonical = json.JSONEncoder(separators=(",", ":"), default=repr, check_circular=False).encode
 
 
 class Link(NamedTuple):
@@ -49,24 +50,22 @@ ORIGIN = Link(0, "0" * 64)
 
 class Chains:
     def __init__(self, store: Store) -> None:
-        self._record_key = store.key("audit record")
-        self._keys = {"start": store.key("audit start"), "head": store.key("audit head")}
+        self._macs = {what: Mac(store.key(f"audit {what}")) for what in ("record", "start", "head")}
         self._folder = store.heads
 
-    def mac(self, previous: Link, record: Mapping[Any, Any]) -> str:
-        message = _canonical([previous.mac, *(record[field] for field in FIELDS)])
-        return hmac.digest(self._record_key, message.encode(), "sha256").hex()
+    def mac(self, previous_mac: str, fields: Sequence[object]) -> str:
+        """`fields` are in the order of `FIELDS`."""
+        return self._macs["record"].of(_canonical([previous_mac, *fields]).encode())
 
     def fault_in(self, record: Mapping[Any, Any], previous: Link) -> str:
         if record["position"] != previous.position + 1:
             return "the record before it in its chain was removed or moved"
-        is_whole = record["mac"] == self.mac(previous, record)
+        is_whole = record["mac"] == self.mac(previous.mac, [record[field] for field in FIELDS])
         return "" if is_whole else "it was changed after it was written"
 
     def signed(self, chain: str, end: End, link: Link) -> str:
         text = f"{link.position:020} {link.mac}"
-        signature = hmac.digest(self._keys[end], f"{chain} {text}".encode(), "sha256")
-        return f"{text} {signature.hex()}"
+        return f"{text} " + self._macs[end].of(f"{chain} {text}".encode())
 
     def checked(self, chain: str, end: End, text: object) -> Link | None:
         """The link that `text` names, or None if it is forged."""
@@ -80,10 +79,10 @@ class Chains:
         if not self.path(chain).exists():
             create_private(self.path(chain), f"{self.signed(chain, 'head', ORIGIN)}\n".encode())
 
-    def advance_file(self, chain: str, head: Link) -> None:
+    def advance_file(self, chain: str, signed_head: str) -> None:
         # Written in place at a fixed length and not synced: after a crash it is at worst behind.
-        with self.path(chain).open("r+b", buffering=0) as file:
-            file.write(self.signed(chain, "head", head).encode())
+        with open(f"{self._folder}/{chain}", "r+b", buffering=0) as file:
+            file.write(signed_head.encode())
 
     def filed_head(self, chain: str) -> Link | None:
         if not _CHAIN_ID.fullmatch(chain) or not self.path(chain).is_file():

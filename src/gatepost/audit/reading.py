@@ -7,7 +7,7 @@ from typing import Any
 
 from sqlalchemy import ColumnElement, RowMapping, func, select
 
-from gatepost.audit.log import storable
+from gatepost.audit.record import storable
 from gatepost.store import Store
 from gatepost.store.tables import audit, to_iso
 

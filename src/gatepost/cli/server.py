@@ -1,18 +1,23 @@
 """Running a service under uvicorn."""
 
+import gc
 import socket
+import sys
 from collections.abc import Callable
+from contextlib import suppress
 from functools import partial
 
 import click
 import uvicorn
 
-from gatepost.cli import review, workers
+from gatepost.cli import connection, review, workers
 from gatepost.core.errors import GatepostError
 from gatepost.core.faults import logger
 from gatepost.service import Service
 from gatepost.settings import Settings
 from gatepost.telemetry import logs
+
+MAX_CONNECTIONS = 10_000
 
 Greeting = Callable[[Service, Settings, str], str]  # is given the URL
 
@@ -51,6 +56,7 @@ def _serve(
     config = uvicorn.Config(
         service,
         lifespan="on",
+        http=connection.Connection,
         ws="none",
         log_config=None,
         access_log=False,  # a URL may hold a session id
@@ -66,14 +72,45 @@ def _serve(
     address, port = listener.getsockname()[:2]
     host = f"[{address}]" if ":" in address else address
 
+    room = _room_for_connections()
+
     class Server(uvicorn.Server):
         async def startup(self, sockets: list[socket.socket] | None = None) -> None:
             await service._start()  # here, so that its failure is the command's own
             await super().startup(sockets)
             url = f"{'https' if settings.tls_cert else 'http'}://{host}:{port}"
             on_ready(greeting(service, settings, url))
+            _spare_the_collector()
+
+        async def on_tick(self, counter: int) -> bool:
+            if counter % 10 == 0 or len(self.server_state.connections) > room:
+                connection.sweep(self.server_state.connections, room)
+            return await super().on_tick(counter)
 
     Server(config).run([listener])
+
+
+def _spare_the_collector() -> None:
+    """What start-up made lives for good, and most of what requests make goes by itself."""
+    gc.freeze()
+    gc.set_threshold(10_000)
+
+
+def _room_for_connections() -> int:
+    """Many systems start a process with room for 1,024 open files, and let it ask for more."""
+    if sys.platform == "win32":
+        return MAX_CONNECTIONS
+    import resource
+
+    soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
+    wanted = 2 * MAX_CONNECTIONS
+    if 0 <= soft < wanted:
+        with suppress(OSError, ValueError):
+            resource.setrlimit(
+                resource.RLIMIT_NOFILE, (wanted if hard < 0 else min(wanted, hard), hard)
+            )
+        return min(MAX_CONNECTIONS, resource.getrlimit(resource.RLIMIT_NOFILE)[0] * 3 // 4)
+    return MAX_CONNECTIONS
 
 
 def _listen(settings: Settings) -> socket.socket:

@@ -2,7 +2,7 @@
 
 import ipaddress
 from collections.abc import Iterable
-from dataclasses import asdict, dataclass, field
+from dataclasses import dataclass, field
 from typing import Any, NoReturn
 
 from gatepost.core.limits import parse_limit
@@ -23,9 +23,7 @@ class Caller:
     issuer: str
     address: str = field(compare=False)
     rate_limit: str | None = field(compare=False)  # in place of the overall one of the settings
-    _credential: str = field(
-        compare=False, repr=False
-    )  # which stored one, if any, to look at again
+    _credential: str = field(compare=False, repr=False)  # the stored one to look at again, if any
 
     def __init__(
         self,
@@ -69,7 +67,16 @@ class Caller:
 
 def as_json(caller: Caller) -> dict[str, Any]:
     """`Caller(**this)` gives the same caller."""
-    return asdict(caller) | {"roles": [*caller.roles], "scopes": [*caller.scopes]}
+    fields = {name: getattr(caller, name) for name in Caller.__slots__}
+    return fields | {"roles": [*caller.roles], "scopes": [*caller.scopes]}
+
+
+def at_address(caller: Caller, address: str) -> Caller:
+    """`dataclasses.replace`, without the cost of checking every field again."""
+    moved = object.__new__(type(caller))
+    for name in Caller.__slots__:
+        object.__setattr__(moved, name, address if name == "address" else getattr(caller, name))
+    return moved
 
 
 def owner_of(caller: Caller) -> str:

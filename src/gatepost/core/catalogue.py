@@ -1,6 +1,7 @@
 """The actions on offer, and which of them a caller may see."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
+from functools import lru_cache
 
 from gatepost.core.action import Action
 from gatepost.core.caller import Caller
@@ -21,16 +22,20 @@ class Catalogue:
             for action in self.actions.values()
         ]
         self._rules = list(numbers)
+        self._chosen = lru_cache(maxsize=64)(self._choose)
         self._may_close = any(action.declared.signature for action in self.actions.values())
 
-    async def visible_to(self, caller: Caller) -> list[Action]:
+    async def visible_to(self, caller: Caller) -> Sequence[Action]:
+        """Callers for whom the rules answer alike get the same object, unless one can close."""
         shown = [(await decide(rule, caller)).answer is not Answer.NO for rule in self._rules]
+        curable = [False] * len(shown)
         if self._step_up:
             curable = [bool(await curing_scopes(rule, caller, None)) for rule in self._rules]
-            found = [a for n, a in self._by_rule if shown[n] or (curable[n] and not a.conceal)]
-        else:
-            found = [action for number, action in self._by_rule if shown[number]]
+        found = self._chosen(tuple(shown), tuple(curable))
         return [a for a in found if not a.signature.closed] if self._may_close else found
+
+    def _choose(self, shown: Sequence[bool], curable: Sequence[bool]) -> Sequence[Action]:
+        return tuple(a for n, a in self._by_rule if shown[n] or (curable[n] and not a.conceal))
 
     async def unknown(self, name: str, caller: Caller) -> Unknown:
         """The refusal for a name that does not exist, with a hint from the caller's own list."""

@@ -70,6 +70,8 @@ class Message(BaseModel):
 
 
 def kind_of(result: object) -> Kind:
+    if type(result) in (str, int, dict):  # asking pydantic's classes is slow
+        return "value"
     if isinstance(result, Message):
         return "message"
     items = result if isinstance(result, list | tuple) else [result]

@@ -1,14 +1,14 @@
 """Unexpected exceptions: the log gets the detail, and the caller a reference to it."""
 
 import logging
-import secrets
+import os
 import traceback
 
 logger = logging.getLogger("gatepost")
 
 
 def new_reference() -> str:
-    return secrets.token_hex(8)
+    return os.urandom(8).hex()
 
 
 def report(error: BaseException, where: str, reference: str = "", *, private: bool = False) -> str:

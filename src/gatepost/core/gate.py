@@ -10,7 +10,7 @@ after the first, and a task stored after the second.
 """
 
 import asyncio
-from collections.abc import Awaitable, Callable, Mapping
+from collections.abc import Awaitable, Callable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 from gatepost.core import faults
@@ -103,7 +103,7 @@ class Gate:
             raise self._refuse(Limited(cause, wait_s), visit, "", cause)
         return visit
 
-    async def visible(self, visit: Visit) -> list[Action]:
+    async def visible(self, visit: Visit) -> Sequence[Action]:
         return await self.catalogue.visible_to(visit.caller)
 
     async def approach(self, visit: Visit, name: str) -> tuple[Action, Decision]:
@@ -157,10 +157,8 @@ class Gate:
             unconfirmed = Unconfirmed(action.name, proposal.arguments)
             raise self._refuse(unconfirmed, visit, action.name, "read loosely from a sentence")
 
-        key = (counted_as(caller), action.name)
-        if action.limit and not again and (wait_s := await self._limiter.hit(action.limit, key)):
-            cause = f"Over the rate limit of {action.limit.text} for {action.name}"
-            raise self._refuse(Limited(cause, wait_s), visit, action.name, cause)
+        if not again:
+            await self.count(visit, action)
 
         waits = action.approve_by is not None
         if action.exempt is not None:
@@ -171,6 +169,13 @@ class Gate:
 
         return Permit(visit, action, checked, decision.reason, proposal.arguments, waits)
 
+    async def count(self, visit: Visit, action: Action) -> None:
+        """The step that `clear` leaves out with `again`."""
+        limit, name = action.limit, action.name
+        if limit and (wait_s := await self._limiter.hit(limit, (counted_as(visit.caller), name))):
+            cause = f"Over the rate limit of {limit.text} for {name}"
+            raise self._refuse(Limited(cause, wait_s), visit, name, cause)
+
     async def run(self, permit: Permit, channel: Channel | None = None) -> Done | Failed:
         (caller, via), action, checked, reason, sent, _ = permit
         if permit.needs_approval:
@@ -178,35 +183,40 @@ class Gate:
             raise self._refuse(denied, permit.visit, action.name, "needs approval")
         reference = faults.new_reference()
         recorded = None if action.hides_arguments else checked.shown
-        event = Event("started", caller, via, action.name, reason, recorded, reference)
+        call = (caller, via, action.name, reason, recorded, reference)
         if action.read_only and not action.sensitive:
             await self._audit.require_working()
         else:
-            await self._audit.commit(event)
+            await self._audit.commit(Event("started", *call))
 
         try:
             bound = action.signature.bind(checked, sent, caller, channel)
             done = action.done(await self._timed(action.name, action.function(**bound)))
-        except ActionError as error:
+        except BaseException as error:
+            return self._failure(error, action, Event("failed", *call))
+        self._audit.note(Event("done", *call))
+        return done
+
+    def _failure(self, error: BaseException, action: Action, event: Event) -> Failed:
+        if isinstance(error, ActionError):
             reason = f"ActionError {error.status}" if action.private else str(error)
-            self._audit.note(event._replace(outcome="failed", reason=reason))
+            self._audit.note(event._replace(reason=reason))
             needs = error.needs if isinstance(error, CannotAsk) else ""
             return Failed(encodable(str(error)) or "The action failed.", error.status, needs)
-        except Unavailable as error:  # the service's own storage
-            self._audit.note(event._replace(outcome="failed", reason=str(error)))
+        if isinstance(error, Unavailable):  # the service's own storage
+            self._audit.note(event._replace(reason=str(error)))
             return Failed(str(error), 503)
-        except asyncio.CancelledError:
+        if isinstance(error, asyncio.CancelledError):
             self._audit.note(event._replace(outcome="canceled"))
-            raise
-        except (Exception, SystemExit, Stopped, BaseExceptionGroup) as error:
-            if BaseExceptionGroup("", [error]).subgroup(Stopped):
-                self._audit.note(event._replace(outcome="canceled"))
-                raise asyncio.CancelledError from None
-            self._audit.note(event._replace(outcome="failed", reason=type(error).__name__))
-            message = faults.report(error, action.name, reference, private=action.private)
-            return Failed(message, 500)
-        self._audit.note(event._replace(outcome="done"))
-        return done
+            raise error
+        if not isinstance(error, Exception | SystemExit | Stopped | BaseExceptionGroup):
+            raise error
+        if BaseExceptionGroup("", [error]).subgroup(Stopped):
+            self._audit.note(event._replace(outcome="canceled"))
+            raise asyncio.CancelledError from None
+        self._audit.note(event._replace(reason=type(error).__name__))
+        message = faults.report(error, action.name, event.reference, private=action.private)
+        return Failed(message, 500)
 
     async def _validate(
         self, visit: Visit, action: Action, proposal: Proposal

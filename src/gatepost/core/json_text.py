@@ -2,6 +2,7 @@
 
 import codecs
 import math
+import re
 from collections.abc import Mapping
 from decimal import Decimal
 from typing import Any, Self
@@ -10,6 +11,7 @@ import jiter
 import pydantic_core
 
 MAX_DEPTH = 64
+_FRACTION = re.compile(rb"[0-9][.eE]")  # without one, no number was read as a Decimal
 
 
 class JsonError(ValueError):
@@ -44,6 +46,8 @@ def loads(text: bytes) -> Any:
         if "recursion limit" in str(error):
             raise _too_deep() from None
         raise JsonError(f"Not valid UTF-8 JSON: {clip(str(error), 200)}.") from None
+    if text.count(b"[") + text.count(b"{") <= MAX_DEPTH and not _FRACTION.search(text):
+        return value
     return _settle([value], 0)[0]
 
 
@@ -53,6 +57,8 @@ def dumps(value: object) -> bytes:
 
 def dumps_exact(value: object) -> bytes:
     """With sorted keys and every digit, so that `loads` gives the same value back."""
+    if type(value) in (str, int):
+        return dumps(value)
     if isinstance(value, Mapping):
         members = [dumps(key) + b":" + dumps_exact(item) for key, item in sorted(value.items())]
         return b"{%b}" % b",".join(members)

@@ -9,6 +9,7 @@ from abc import ABC, abstractmethod
 from collections.abc import Awaitable, Callable, Iterator, Mapping
 from dataclasses import dataclass, replace
 from enum import IntEnum
+from functools import cache
 from typing import Any, ClassVar, NamedTuple, Never, NoReturn
 from uuid import UUID
 
@@ -89,8 +90,7 @@ class _Role(Rule):
     name: str
 
     async def _decide(self, caller: Caller, arguments: Arguments | None) -> Decision:
-        held = self.name in caller.roles
-        return _either(held, f"has role {self.name}", f"lacks role {self.name}")
+        return _holding("role", self.name, self.name in caller.roles)
 
     def __repr__(self) -> str:
         return f"role({self.name!r})"
@@ -101,8 +101,7 @@ class _Scope(Rule):
     name: str
 
     async def _decide(self, caller: Caller, arguments: Arguments | None) -> Decision:
-        held = self.name in caller.scopes
-        return _either(held, f"has scope {self.name}", f"lacks scope {self.name}")
+        return _holding("scope", self.name, self.name in caller.scopes)
 
     def __repr__(self) -> str:
         return f"scope({self.name!r})"
@@ -318,6 +317,11 @@ def _require_name(maker: str, name: object, *surplus: object) -> str:
             f'write {maker}("a") | {maker}("b").'
         )
     return name
+
+
+@cache
+def _holding(kind: str, name: str, held: bool) -> Decision:
+    return _either(held, f"has {kind} {name}", f"lacks {kind} {name}")
 
 
 def _either(allowed: bool, yes: str, no: str) -> Decision:

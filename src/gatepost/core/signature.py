@@ -17,6 +17,8 @@ from gatepost.core.schemas import Schema, holds_secret, schema_of
 from gatepost.core.validation import misreadings, problems_in
 from gatepost.core.work import Channel, Work
 
+_READ_AS_SENT = (str, int, bool)
+
 
 class Parameter(NamedTuple):
     name: str
@@ -77,20 +79,25 @@ class Signature:
             raise _unusable("the result", error) from None
 
         self.parameters = self._describe({p.arg_name: p.description for p in docstring.params})
+        self._fields = [
+            (key, each.name, each.wire_name)
+            for key, each in zip(self._names, self.parameters, strict=True)
+        ]
         self.holds_secret = holds_secret(self.input_schema)
 
     def check(self, arguments: Mapping[str, Any]) -> Checked:
         model = self._validated(arguments)
-        values = {name: model.__dict__[key] for key, name in self._names.items()}
-        problems = [
-            problem
-            for name, wire_name, _, _ in self.parameters
-            if wire_name in arguments
-            for problem in misreadings(arguments[wire_name], values[name], wire_name)
-        ]
+        found, values, problems = model.__dict__, {}, list[Problem]()
+        for key, name, wire_name in self._fields:
+            value = values[name] = found[key]
+            sent = arguments.get(wire_name)
+            if sent is not value or type(value) not in _READ_AS_SENT:
+                problems += misreadings(sent, value, wire_name) if wire_name in arguments else ()
         if problems:
             raise Invalid(*problems)
-        shown = model.model_dump(mode="json", by_alias=True, exclude_unset=True, warnings=False)
+        shown = model.__pydantic_serializer__.to_python(
+            model, mode="json", by_alias=True, exclude_unset=True, warnings=False
+        )
         return Checked(values, shown)
 
     def in_full(self, arguments: Mapping[str, Any]) -> dict[str, Any]:
@@ -99,7 +106,7 @@ class Signature:
 
     def _validated(self, arguments: Mapping[str, Any]) -> BaseModel:
         try:
-            model: BaseModel = self._model.model_validate(arguments)
+            model: BaseModel = self._model.__pydantic_validator__.validate_python(arguments)
         except ValidationError as error:
             raise Invalid(*map(self._with_remedy, problems_in(error))) from None
         return model
@@ -107,7 +114,7 @@ class Signature:
     def check_some(self, arguments: Mapping[str, Any]) -> tuple[dict[str, Any], list[Problem]]:
         """For a call that is still being put together: the good values, and what is wrong."""
         model, values, problems = self._model.model_construct(), dict[str, Any](), list[Problem]()
-        for key, (name, wire_name, _, _) in zip(self._names, self.parameters, strict=True):
+        for key, name, wire_name in self._fields:
             if wire_name in arguments:
                 try:
                     model.__pydantic_validator__.validate_assignment(
@@ -124,13 +131,16 @@ class Signature:
         self, checked: Checked, sent: Mapping[str, Any], caller: Caller, channel: Channel | None
     ) -> dict[str, Any]:
         """What the function is called with."""
+        if not (self.caller_names or self.work_names):
+            return checked.values
         bound = checked.values | dict.fromkeys(self.caller_names, caller)
         return bound | dict.fromkeys(self.work_names, Work(channel)) if self.work_names else bound
 
     def to_json(self, result: Any) -> Any:
         """The result as its declared type has it, so undeclared fields do not leak."""
-        checked = self._result.validate_python(result, from_attributes=True, by_name=True)
-        return self._result.dump_python(checked, mode="json", by_alias=True, warnings="error")
+        adapter = self._result
+        checked = adapter.validator.validate_python(result, from_attributes=True, by_name=True)
+        return adapter.serializer.to_python(checked, mode="json", by_alias=True, warnings="error")
 
     def _describe(self, descriptions: Mapping[str, str | None]) -> list[Parameter]:
         parameters: dict[str, Parameter] = {}

@@ -1,7 +1,7 @@
 """Calling a function that the user wrote, sync or async, without blocking the event loop."""
 
 import inspect
-from collections.abc import Callable
+from collections.abc import Awaitable, Callable
 from functools import partial
 from typing import Any
 
@@ -20,10 +20,13 @@ class UserFunction:
         # Each function has threads of its own, so a slow one cannot starve the others.
         self._threads = anyio.CapacityLimiter(threads)
 
-    async def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
+    def __call__(self, /, *args: Any, **kwargs: Any) -> Awaitable[Any]:
         if self.is_async:
-            return await self.function(*args, **kwargs)
-        bound = partial(self.function, *args, **kwargs)
+            running: Awaitable[Any] = self.function(*args, **kwargs)
+            return running
+        return self._in_thread(partial(self.function, *args, **kwargs))
+
+    async def _in_thread(self, bound: Callable[[], Any]) -> Any:
         result = await anyio.to_thread.run_sync(bound, limiter=self._threads)
         # A lambda or a plain decorator may hide an async function.
         return await result if inspect.isawaitable(result) else result

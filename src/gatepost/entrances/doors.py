@@ -1,12 +1,11 @@
 """Making each entrance's door, from the ways to sign in that it has."""
 
 from collections.abc import Sequence
-from dataclasses import replace
 
 from starlette.responses import Response
 
 from gatepost.core.action import Action
-from gatepost.core.caller import Caller
+from gatepost.core.caller import Caller, at_address
 from gatepost.core.events import Audit
 from gatepost.core.json_text import dumps
 from gatepost.core.limits import Limiter
@@ -58,7 +57,7 @@ class Doors:
         if not kind:
             return caller
         found = await (self._keys.holder(key_id) if key_id else self._users.current(caller.name))
-        return found and replace(found, address=caller.address)
+        return found and at_address(found, caller.address)
 
     def endpoints(self) -> list[Endpoint]:
         resource, door = self._resource, self.door(Entrance())

@@ -117,7 +117,7 @@ def call_bytes(method: str, params: Any, **more: Id) -> bytes:
 
 
 def result_bytes(request_id: Id, result: bytes) -> bytes:
-    return b'{"jsonrpc":"2.0","id":%b,"result":%b}' % (dumps(request_id), result)
+    return b"".join((b'{"jsonrpc":"2.0","id":', dumps(request_id), b',"result":', result, b"}"))
 
 
 def error_bytes(request_id: Id, error: RpcError, *, omit_null_id: bool = False) -> bytes:

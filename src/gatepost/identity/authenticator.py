@@ -2,10 +2,9 @@
 
 import base64
 from collections.abc import Awaitable, Callable, Mapping, Sequence
-from dataclasses import replace
 
 from gatepost.core import faults
-from gatepost.core.caller import Caller
+from gatepost.core.caller import Caller, at_address
 from gatepost.core.events import Audit, Event
 from gatepost.core.outcomes import BadCredentials, Limited, Refusal, Unavailable
 from gatepost.identity.sources import Source
@@ -68,14 +67,13 @@ class Authenticator:
             if not name:
                 await self._throttle.count_failure(peer)
             raise
-        return replace(caller, address=peer.address)
+        return at_address(caller, peer.address)
 
     def _presented(self, headers: Mapping[str, str]) -> tuple[str, str, Sequence[Source]]:
-        found = {
-            ("token", headers[header]): sources
-            for header, sources in self._by_header.items()
-            if header in headers
-        }
+        found: dict[tuple[str, str], Sequence[Source]] = {}
+        for header, taking_it in self._by_header.items():
+            if header in headers:
+                found["token", headers[header]] = taking_it
         if "authorization" in headers and self._ways:
             scheme, _, value = headers["authorization"].partition(" ")
             if scheme.lower() == "basic":
@@ -111,7 +109,7 @@ async def _ask(sources: Sequence[Source], *credentials: str) -> Caller | None:
         except Exception as error:
             message = faults.report(error, "A sign-in source", private=True)
             raise Unavailable(f"Sign-in is out of order. {message}") from None
-        if isinstance(caller, Caller) and caller.signed_in:
+        if isinstance(caller, Caller) and caller.name:
             return caller
         if caller is not None:
             faults.logger.error(

@@ -6,7 +6,7 @@ import json
 import re
 import secrets
 from collections.abc import Sequence
-from functools import partial
+from functools import lru_cache, partial
 
 from sqlalchemy import RowMapping, bindparam, insert, select, update
 
@@ -22,7 +22,15 @@ from gatepost.store.tables import api_keys, now, users
 _KEY = re.compile(r"gp_([0-9a-f]{12})_[0-9a-f]{64}")
 # A key named like a user is that user, so disabling the user stops the key.
 _WITH_USER = select(api_keys, users.c.disabled_at).outerjoin(users, users.c.name == api_keys.c.name)
-_BY_ID = Statement(_WITH_USER.where(api_keys.c.id == bindparam("id")))
+_BY_ID = Statement(
+    _WITH_USER.with_only_columns(
+        api_keys.c.key_hash, api_keys.c.name, api_keys.c.roles, api_keys.c.expires_at
+    ).where(
+        api_keys.c.id == bindparam("id"),
+        api_keys.c.revoked_at.is_(None),
+        users.c.disabled_at.is_(None),
+    )
+)
 
 
 class Keys:
@@ -32,15 +40,15 @@ class Keys:
         self._change = partial(change, by=by)
 
     async def verify(self, key: str) -> Caller | None:
-        match = _KEY.fullmatch(key)
-        row = await self._store.database.first(_BY_ID, id=match[1]) if match else None
-        if row is None or not hmac.compare_digest(row["key_hash"], _hash(key)):
-            return None
-        return _caller(row)
+        if match := _KEY.fullmatch(key):
+            for row in await self._store.database.all(_BY_ID, id=match[1]):
+                if hmac.compare_digest(row["key_hash"], _hash(key)):
+                    return _unless_expired(match[1], row)
+        return None
 
     async def holder(self, key_id: str) -> Caller | None:
         row = await self._store.database.first(_BY_ID, id=key_id)
-        return row and _caller(row)
+        return row and _unless_expired(key_id, row)
 
     def all(self) -> Sequence[RowMapping]:
         query = _WITH_USER.order_by(api_keys.c.name, api_keys.c.created_at)
@@ -82,15 +90,23 @@ class Keys:
         return count
 
 
-def _caller(row: RowMapping) -> Caller | None:
-    caller = Caller(row["name"], json.loads(row["roles"]), _credential=f"key {row['id']}")
-    return caller if state(row) == "active" else None
+def _unless_expired(key_id: str, row: RowMapping) -> Caller | None:
+    return None if _has_expired(row) else _caller(key_id, row["name"], row["roles"])
+
+
+@lru_cache(maxsize=1024)
+def _caller(key_id: str, name: str, roles: str) -> Caller:
+    return Caller(name, json.loads(roles), _credential=f"key {key_id}")
+
+
+def _has_expired(row: RowMapping) -> bool:
+    return row["expires_at"] is not None and row["expires_at"] <= now()
 
 
 def state(row: RowMapping) -> str:
     if row["revoked_at"] is not None:
         return "revoked"
-    if row["expires_at"] is not None and row["expires_at"] <= now():
+    if _has_expired(row):
         return "expired"
     return "active" if row["disabled_at"] is None else "user disabled"
 

@@ -1,8 +1,9 @@
 """What the store asks of a database, be it SQLite or PostgreSQL."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
+from itertools import chain
 from typing import Any
 
 from sqlalchemy import ClauseElement, Connection, Dialect, Engine, exc
@@ -10,6 +11,7 @@ from sqlalchemy import ClauseElement, Connection, Dialect, Engine, exc
 from gatepost.core.faults import Outage
 from gatepost.core.outcomes import Unavailable
 
+ROWS_AT_ONCE = 32
 # The disk, a lock or the connection, and not what was asked.
 _OUT_OF_ORDER = (exc.OperationalError, exc.InternalError, exc.InterfaceError, exc.TimeoutError)
 
@@ -31,7 +33,30 @@ class Statement:
     def run(self, connection: Connection, parameters: Mapping[str, object]) -> int:
         """Return the number of rows that it changed."""
         sql, constants = self.compiled(connection.dialect)
-        return connection.exec_driver_sql(sql, {**constants, **parameters}).rowcount
+        return execute(connection, sql, {**constants, **parameters})
+
+
+def insert_all(
+    connection: Connection, table: str, columns: Sequence[str], rows: Sequence[Sequence[object]]
+) -> None:
+    """Many rows to a statement, as the driver hands the GIL over and back for each statement."""
+    mark = "?" if connection.dialect.name == "sqlite" else "%s"
+    start = f"INSERT INTO {table} ({', '.join(columns)}) VALUES "  # noqa: S608 - our own names
+    row = ",".join([mark] * len(columns))
+    for first in range(0, len(rows), ROWS_AT_ONCE):
+        some = rows[first : first + ROWS_AT_ONCE]
+        execute(connection, start + ",".join([f"({row})"] * len(some)), [*chain(*some)])
+
+
+def execute(connection: Connection, sql: str, parameters: Any = ()) -> int:
+    """Straight through the driver, with errors as SQLAlchemy would raise them."""
+    failures = connection.dialect.loaded_dbapi.Error
+    try:
+        cursor = connection.connection.cursor()
+        cursor.execute(sql, parameters)
+    except failures as error:
+        raise exc.DBAPIError.instance(sql, None, error, failures, True) from error
+    return cursor.rowcount
 
 
 class Database(ABC):
@@ -52,7 +77,7 @@ class Database(ABC):
         for rows that no other process writes.
         """
         try:
-            with self.engine.begin() as connection:
+            with self.engine.connect() as connection, connection.begin():
                 self._begin_writing(connection, alone)
                 yield connection
         except _OUT_OF_ORDER as error:

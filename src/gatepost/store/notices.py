@@ -79,7 +79,7 @@ class Notices:
         statement = insert(notices).values(
             service=self._service, recipient=to, time=now(), envelope=envelope
         )
-        return self._store.writer.submit(lambda db: db.execute(statement).rowcount, urgent=True)
+        return self._store.writer.submit(lambda db: db.execute(statement).rowcount)
 
     def _hear(self, envelope: object) -> None:
         try:

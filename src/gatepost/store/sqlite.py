@@ -9,7 +9,7 @@ from typing import Any
 
 from sqlalchemy import Connection, QueuePool, create_engine
 
-from gatepost.store.database import Database, Statement
+from gatepost.store.database import Database, Statement, execute
 from gatepost.store.files import create_private
 
 BUSY_TIMEOUT_S = 5
@@ -62,7 +62,7 @@ class Sqlite(Database):
             self._reader.close()
 
     def _begin_writing(self, connection: Connection, alone: bool) -> None:
-        connection.exec_driver_sql("BEGIN IMMEDIATE")
+        execute(connection, "BEGIN IMMEDIATE")
 
     def _begin_reading(self, connection: Connection) -> None:
         connection.exec_driver_sql("BEGIN")

@@ -5,6 +5,7 @@ import threading
 from collections.abc import Callable
 from concurrent.futures import Future
 from contextlib import suppress
+from functools import partial
 from typing import Any, NamedTuple, TypeVar
 
 from sqlalchemy import Connection
@@ -34,6 +35,7 @@ class Writer:
         self._wake = threading.Condition()
         self._jobs: list[_Waiting] = []
         self._urgent = False
+        self._hurried_by: asyncio.AbstractEventLoop | None = None
         self._closing = False
         self._stopped = False
         self._thread = threading.Thread(target=self._work, name="gatepost-writer", daemon=True)
@@ -41,31 +43,39 @@ class Writer:
 
     async def write(self, job: Job[T]) -> T:
         """Run `job` and return once it is on disk."""
-        return await self.wait(self.submit(job, urgent=True))
+        return await self.wait(self.submit(job))
 
     async def wait(self, future: Future[T]) -> T:
-        if not self._database.remote:
-            return await asyncio.wrap_future(future)
-        with suppress(TimeoutError):
-            return await asyncio.wait_for(asyncio.wrap_future(future), PATIENCE_S)
-        raise Unavailable("The database does not answer. Try again later.")
+        """For a job's future, or one that a job will settle."""
+        loop = asyncio.get_running_loop()
+        if self._hurried_by is not loop:
+            # After the requests that are ready to run, so that one sync serves them all.
+            self._hurried_by = loop
+            loop.call_soon(self.hurry)
+        settled = loop.create_future()
+        future.add_done_callback(partial(_pass_on, loop, settled))
+        if self._database.remote:
+            await asyncio.wait([settled], timeout=PATIENCE_S)
+            if not settled.done():
+                raise Unavailable("The database does not answer. Try again later.")
+        await settled
+        return future.result()
 
-    def submit(self, job: Job[T], *, urgent: bool, alone: bool = True) -> Future[T]:
-        """`alone` is as for `Database.transaction`."""
+    def submit(self, job: Job[T], *, alone: bool = True) -> Future[T]:
+        """It is written within `LINGER_S`. `alone` is as for `Database.transaction`."""
         future: Future[T] = Future()
-        future.set_running_or_notify_cancel()  # a waiter that gives up does not withdraw the job
         with self._wake:
             if self._stopped:
                 future.set_exception(Unavailable("The server is stopping. Try again later."))
                 return future
             self._jobs.append(_Waiting(job, future, alone))
-            self._urgent |= urgent
-            self._wake.notify()
+            if len(self._jobs) == 1:
+                self._wake.notify()
         return future
 
     def hurry(self) -> None:
         with self._wake:
-            self._urgent = True
+            self._urgent, self._hurried_by = True, None
             self._wake.notify()
 
     def close(self) -> None:
@@ -101,3 +111,13 @@ class Writer:
         else:
             for waiting, result in zip(jobs, results, strict=True):
                 waiting.future.set_result(result)
+
+
+def _pass_on(loop: asyncio.AbstractEventLoop, settled: asyncio.Future[None], _: object) -> None:
+    with suppress(RuntimeError):  # the loop is closed
+        loop.call_soon_threadsafe(_settle, settled)
+
+
+def _settle(settled: asyncio.Future[None]) -> None:
+    if not settled.done():  # a waiter that gives up does not withdraw the job
+        settled.set_result(None)

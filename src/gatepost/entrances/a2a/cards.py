@@ -113,7 +113,9 @@ class Cards:
             # It is the same for everyone, so it does not use up a caller's own limit.
             await self.gate.admit(Caller(address=caller.address), VIA)
             offered = self.gate.catalogue.actions.values()
-            actions = [a for a in offered if not (a.conceal or a.signature.closed)]
+            actions: Sequence[Action] = [
+                a for a in offered if not (a.conceal or a.signature.closed)
+            ]
         else:
             actions = await self.gate.visible(await self.gate.admit(caller, VIA))
         pure = version_asked(request) == "1.0" or {*self.entrance.versions} == {"1.0"}

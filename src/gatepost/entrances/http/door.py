@@ -29,6 +29,17 @@ def status_of(refusal: outcomes.Refusal) -> int:
     return refusal.status if isinstance(refusal, BadRequest) else _STATUSES.get(type(refusal), 409)
 
 
+class _Json(Response):
+    """The usual reply, made without the general case's work."""
+
+    background = None
+
+    def __init__(self, body: bytes, status: int, more: list[tuple[bytes, bytes]]) -> None:
+        self.body, self.status_code = body, status
+        length = (b"content-length", b"%d" % len(body))
+        self.raw_headers = [length, (b"content-type", b"application/json"), *more]
+
+
 class Door:
     def __init__(
         self, authenticator: Authenticator, require_sign_in: bool, resource: Resource | None
@@ -47,7 +58,7 @@ class Door:
 
     async def identify(self, request: Request, via: str, *, public: bool = False) -> Caller:
         caller = await self.authenticator.identify(request.headers, request.peer, via)
-        if self.require_sign_in and not (caller.signed_in or public):
+        if self.require_sign_in and not (caller.name or public):
             raise self.authenticator.turn_away(caller, via)
         return caller
 
@@ -58,6 +69,8 @@ class Door:
         headers: Mapping[str, str] | None = None,
         media_type: str = "application/json",
     ) -> Response:
+        if body and not headers and media_type == "application/json":
+            return _Json(body, status, self._raw_headers)
         response = Response(body, status, headers, media_type if body else None)
         response.raw_headers += self._raw_headers
         return response

@@ -1,20 +1,23 @@
 """A request, and reading its body within the limits."""
 
 import asyncio
-from collections.abc import Awaitable, Callable, Iterator
-from contextlib import contextmanager, suppress
-from functools import partial
+from collections.abc import Awaitable, Callable
 from typing import Any, TypeVar
 from urllib.parse import parse_qsl
 
 from starlette.types import Receive, Scope
 
 from gatepost.core import json_text
-from gatepost.core.outcomes import Refusal
+from gatepost.core.interruption import Interruption
+from gatepost.core.outcomes import Limited, Refusal
+from gatepost.entrances.http.intake import Intake, Leaving
 from gatepost.identity.throttle import Peer
 
 BODY_TIMEOUT_S = 30
-NOTICE_LEAVING_S = 0.05  # quicker calls are spared the cost of listening for a hang-up
+SMALL_BYTES = 16 * 1024  # a body is let in this far whatever the others hold
+ARRIVED = "gatepost.arrived"  # in the scope, once our own server has the whole request
+
+_JSON = ("application/json", "application/a2a+json")
 
 T = TypeVar("T")
 
@@ -31,8 +34,8 @@ class BadRequest(Refusal):
 class Request:
     __slots__ = (
         "_content",
+        "_intake",
         "_leaving",
-        "_max_body_bytes",
         "_receive",
         "headers",
         "parameters",
@@ -41,7 +44,7 @@ class Request:
         "scope",
     )
 
-    def __init__(self, scope: Scope, receive: Receive, max_body_bytes: int) -> None:
+    def __init__(self, scope: Scope, receive: Receive, intake: Intake) -> None:
         self.scope = scope
         self.route = ""  # the pattern of its path, once that is found
         self.peer = Peer(*(scope.get("client") or ("", 0)))
@@ -49,12 +52,13 @@ class Request:
         self._receive = receive
         self._content: bytes | None = None
         self._leaving: asyncio.Future[dict[str, Any]] | None = None
-        self._max_body_bytes = max_body_bytes
+        self._intake = intake
         # Repeats are joined (RFC 9110 section 5.3), so no reader can pick a different one.
-        self.headers: dict[str, str] = {}
+        headers: dict[str, str] = {}
+        self.headers = headers
         for raw_name, raw_value in scope["headers"]:
             name, value = raw_name.decode("latin-1"), raw_value.decode("latin-1").strip()
-            self.headers[name] = f"{self.headers[name]}, {value}" if name in self.headers else value
+            headers[name] = f"{headers[name]}, {value}" if name in headers else value
 
     def query(self, name: str) -> str | None:
         if not self.scope["query_string"]:
@@ -73,8 +77,8 @@ class Request:
         body = await self.body()
         if optional and not body:
             return {}
-        media_type = self.headers.get("content-type", "").partition(";")[0].strip().lower()
-        if media_type not in ("application/json", "application/a2a+json"):
+        sent_as = self.headers.get("content-type", "")
+        if sent_as not in _JSON and sent_as.partition(";")[0].strip().lower() not in _JSON:
             raise BadRequest(415, "not_json", "Send the header Content-Type: application/json.")
         try:
             return json_text.loads(body)
@@ -83,35 +87,21 @@ class Request:
 
     async def body(self) -> bytes:
         if self._content is None:
-            self._content = await self._read()
+            declared = self.headers.get("content-length", "")
+            if declared.isdecimal():
+                self._require_within_limit(int(declared[:19]))
+            # Most bodies come with their head, and need no timer.
+            self._content = await (self._read() if ARRIVED in self.scope else self._read_in_time())
         return self._content
 
-    @contextmanager
-    def on_leaving(self, callback: Callable[[], object]) -> Iterator[None]:
+    def on_leaving(self, callback: Callable[[], object]) -> Leaving:
         """Call back if the client hangs up. The body must have been read."""
-        listening: list[asyncio.Task[None]] = []
-
-        async def listen() -> None:
-            await self.left()
-            callback()
-
-        def begin() -> None:
-            listening.append(asyncio.create_task(listen()))
-
-        timer = asyncio.get_running_loop().call_later(NOTICE_LEAVING_S, begin)
-        try:
-            yield
-        finally:
-            timer.cancel()
-            for task in listening:
-                task.cancel()
+        return Leaving(self._intake, self.left, callback)
 
     async def unless_left(self, waiting: Awaitable[T]) -> T:
         """Stop waiting if the client hangs up, so that nothing is handed to nobody."""
-        with suppress(TimeoutError):
-            async with asyncio.timeout(None) as scope:
-                with self.on_leaving(partial(scope.reschedule, 0)):
-                    return await waiting
+        with Interruption() as interrupt, self.on_leaving(interrupt):
+            return await waiting
         raise BadRequest(400, "incomplete", "The client has left.")
 
     async def left(self) -> dict[str, Any]:
@@ -132,27 +122,35 @@ class Request:
     def accepts_streams(self) -> bool:
         return "text/event-stream" in self.headers.get("accept", "")
 
-    async def _read(self) -> bytes:
-        declared = self.headers.get("content-length", "")
-        if declared.isdecimal() and (len(declared) > 18 or int(declared) > self._max_body_bytes):
-            raise self._too_large()
-        body = bytearray()
+    async def _read_in_time(self) -> bytes:
         try:
             async with asyncio.timeout(BODY_TIMEOUT_S):
-                while True:
-                    message = await self._receive()
-                    if message["type"] != "http.request":
-                        raise BadRequest(400, "incomplete", "The body ended early.")
-                    body += message.get("body", b"")
-                    if len(body) > self._max_body_bytes:
-                        raise self._too_large()
-                    if not message.get("more_body"):
-                        return bytes(body)
+                return await self._read()
         except TimeoutError:
             raise BadRequest(
                 408, "too_slow", f"The body took longer than the limit of {BODY_TIMEOUT_S} seconds."
             ) from None
 
-    def _too_large(self) -> BadRequest:
-        limit = self._max_body_bytes
-        return BadRequest(413, "too_large", f"The body is larger than the limit of {limit} bytes.")
+    async def _read(self) -> bytes:
+        intake, held = self._intake, bytearray()
+        try:
+            while (message := await self._receive())["type"] == "http.request":
+                piece: bytes = message.get("body", b"")
+                self._require_within_limit(size := len(held) + len(piece))
+                if not message.get("more_body"):
+                    return b"".join((held, piece))
+                if size > SMALL_BYTES and intake.unfinished_bytes > intake.max_unfinished_bytes:
+                    limit = intake.max_unfinished_bytes
+                    raise Limited(
+                        f"Over the server's limit of {limit} bytes in unfinished bodies", 5
+                    )
+                held += piece
+                intake.unfinished_bytes += len(piece)
+        finally:
+            intake.unfinished_bytes -= len(held)
+        raise BadRequest(400, "incomplete", "The body ended early.")
+
+    def _require_within_limit(self, size: int) -> None:
+        if size > (limit := self._intake.max_body_bytes):
+            message = f"The body is larger than the limit of {limit} bytes."
+            raise BadRequest(413, "too_large", message)

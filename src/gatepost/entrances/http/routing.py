@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Awaitable, Callable, Iterable, Iterator
+from functools import lru_cache
 from typing import NamedTuple
 
 from starlette.responses import Response
@@ -12,10 +13,13 @@ from gatepost.core import faults
 from gatepost.core.errors import DefinitionError
 from gatepost.core.outcomes import Refusal
 from gatepost.entrances.http.door import Door
+from gatepost.entrances.http.intake import Intake
 from gatepost.entrances.http.observing import Observer
 from gatepost.entrances.http.problems import problem, refusal_problem
 from gatepost.entrances.http.request import Request
 from gatepost.entrances.http.site import Site
+
+MAX_REMEMBERED_PATH = 200
 
 Handler = Callable[[Request], Awaitable[Response]]
 
@@ -39,7 +43,7 @@ class Routes:
         self._observer = observer
         self._site = site
         self._door = door
-        self._max_body_bytes = max_body_bytes
+        self._intake = Intake(max_body_bytes)
         by_path: dict[str, dict[str, Endpoint]] = {}
         for endpoint in endpoints:
             method, path = endpoint[:2]
@@ -49,9 +53,10 @@ class Routes:
         self._patterns: list[tuple[re.Pattern[str], dict[str, Endpoint]]] = [
             (compile_path(path)[0], methods) for path, methods in by_path.items() if "{" in path
         ]
+        self._find_again = lru_cache(maxsize=2048)(self._find)
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        request = Request(scope, receive, self._max_body_bytes)
+        request = Request(scope, receive, self._intake)
         response = await self._observer.around(self._respond, request)
         try:
             await response(scope, request.left, send)
@@ -59,41 +64,40 @@ class Routes:
             request.stop_listening()
 
     async def _respond(self, request: Request) -> Response:
+        door = self._door
         try:
             self._site.check(request)
-            return await self._dispatch(request)
+            method, path = request.scope["method"], self._site.path(request)
+            find = self._find_again if len(path) <= MAX_REMEMBERED_PATH else self._find
+            endpoint, parameters, allowed = find(method, path)
+            if endpoint is None:
+                return self._no_endpoint(allowed)
+            door, request.route, request.parameters = endpoint.door, endpoint.path, {**parameters}
+            return await endpoint.handler(request)
         except Refusal as refusal:
-            return refusal_problem(self._door, request, refusal)
+            return refusal_problem(door, request, refusal)
         except Exception as error:
             return problem(self._door, 500, "failed", faults.report(error, "A request"))
 
-    async def _dispatch(self, request: Request) -> Response:
-        method, allowed = request.scope["method"], list[str]()
-        for endpoints in self._find(request):
-            if endpoint := endpoints.get(method) or endpoints.get(
-                "GET" if method == "HEAD" else ""
-            ):
-                return await self._enter(endpoint, request)
-            allowed += endpoints
+    def _no_endpoint(self, allowed: str) -> Response:
         if not allowed:
             return problem(self._door, 404, "no_route", "Nothing is served at this path.")
-        listed = ", ".join(allowed)
-        return problem(
-            self._door, 405, "wrong_method", f"This path takes {listed}.", {"Allow": listed}
-        )
+        message = f"This path takes {allowed}."
+        return problem(self._door, 405, "wrong_method", message, {"Allow": allowed})
 
-    async def _enter(self, endpoint: Endpoint, request: Request) -> Response:
-        request.route = endpoint.path
-        try:
-            return await endpoint.handler(request)
-        except Refusal as refusal:
-            return refusal_problem(endpoint.door, request, refusal)
+    def _find(self, method: str, path: str) -> tuple[Endpoint | None, dict[str, str], str]:
+        """The endpoint and its parameters, or else the methods that the path does take."""
+        allowed: list[str] = []
+        for endpoints, parameters in self._matches(path):
+            stand_in = endpoints.get("GET") if method == "HEAD" else None
+            if endpoint := endpoints.get(method, stand_in):
+                return endpoint, parameters, ""
+            allowed += endpoints
+        return None, {}, ", ".join(allowed)
 
-    def _find(self, request: Request) -> Iterator[dict[str, Endpoint]]:
-        path = self._site.path(request)
+    def _matches(self, path: str) -> Iterator[tuple[dict[str, Endpoint], dict[str, str]]]:
         if endpoints := self._fixed.get(path.removesuffix("/") or "/"):
-            yield endpoints
+            yield endpoints, {}
         for pattern, endpoints in self._patterns:
             if match := pattern.fullmatch(path):
-                request.parameters = match.groupdict()
-                yield endpoints
+                yield endpoints, match.groupdict()

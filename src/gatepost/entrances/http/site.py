@@ -21,6 +21,7 @@ class Site:
             self._origins.add(f"{self._public.scheme}://{self._public.netloc}")
             self._hosts.add(_name(self._public.netloc))
         self._hosts.discard("")
+        self._last_ours: str | None = None
 
     def check(self, request: Request) -> None:
         """Refuse what a web page could make a browser send (MCP transports, "Security")."""
@@ -52,7 +53,7 @@ class Site:
     def path(self, request: Request) -> str:
         """The request's path within the service."""
         path, mount = str(request.scope["path"]), request.scope.get("root_path", "").rstrip("/")
-        return path[len(mount) :] if f"{path}/".startswith(f"{mount}/") else path
+        return path[len(mount) :] if mount and f"{path}/".startswith(f"{mount}/") else path
 
     def prefix(self, request: Request) -> str:
         """The path under which this client reaches the service."""
@@ -61,7 +62,9 @@ class Site:
         return self._public.path if through_proxy else _mount(request)
 
     def _is_ours(self, host: str) -> bool:
-        return _name(host) in self._hosts or is_local(_name(host))
+        if host != self._last_ours and (_name(host) in self._hosts or is_local(_name(host))):
+            self._last_ours = host
+        return host == self._last_ours
 
     def _origin(self, request: Request) -> str:
         scheme = request.scope["scheme"]

@@ -2,8 +2,8 @@
 
 import asyncio
 import hmac
-from collections.abc import Awaitable, Callable, Iterator
-from contextlib import contextmanager, suppress
+from collections.abc import Awaitable, Callable
+from contextlib import AbstractContextManager, nullcontext, suppress
 from dataclasses import dataclass
 from functools import partial
 from typing import Any
@@ -11,6 +11,7 @@ from typing import Any
 from gatepost.core.action import Action
 from gatepost.core.caller import owner_of
 from gatepost.core.gate import Permit, Visit
+from gatepost.core.interruption import Interruption
 from gatepost.core.outcomes import (
     Denied,
     Done,
@@ -28,6 +29,7 @@ from gatepost.entrances.mcp import asking, tasks
 from gatepost.entrances.mcp.line import Call, Json, Send
 from gatepost.entrances.mcp.news import Notifier
 from gatepost.entrances.mcp.offers import Offer
+from gatepost.entrances.mcp.peers import Running
 from gatepost.entrances.mcp.revisions import MODERN
 from gatepost.entrances.mcp.tools import waiting
 from gatepost.tasks.approvals import Approvals
@@ -47,14 +49,13 @@ class Calls:
         """The result, how to go on towards it, or None if the client has cancelled."""
         state = call.rpc.params.get("requestState") if call.revision == MODERN else None
         proposal, earlier = offer.proposal(call), None
-        named = offer.gate.catalogue.actions.get(proposal.action)
         try:
-            if state is None and named and named.approve_by is not None:
-                # Asking after a call that waits must not use up the action's limit.
-                permit = await offer.gate.clear(call.visit, proposal, again=True)
+            permit = await offer.gate.clear(call.visit, proposal, again=True)
+            if state is None and permit.action.approve_by is not None:
                 earlier = await self._earlier(permit, call)
-            if earlier is None:
-                permit = await offer.gate.clear(call.visit, proposal, again=state is not None)
+            # Asking after a call that waits must not use up the action's limit.
+            if state is None and earlier is None:
+                await offer.gate.count(call.visit, permit.action)
         except (Unknown, Denied, Invalid, Unconfirmed) as refusal:
             return offer.refused(refusal, call)
         action = permit.action
@@ -119,10 +120,8 @@ class Calls:
     async def _run(self, offer: Offer, call: Call, permit: Permit) -> Done | Failed | None:
         if not permit.action.function.is_async:
             return await offer.gate.run(permit)  # a thread cannot be interrupted
-        with suppress(TimeoutError):
-            async with asyncio.timeout(None) as scope:
-                with _cancelled_by_client(call, partial(scope.reschedule, 0)):
-                    return await offer.gate.run(permit)
+        with Interruption() as interrupt, _cancelled_by_client(call, interrupt):
+            return await offer.gate.run(permit)
         return None
 
     async def _continue(self, permit: Permit, state: Any, params: Json) -> Watch:
@@ -190,18 +189,9 @@ class Calls:
         return f"{task_id}.{step}.{self.runner.digest('requestState', task_id, step, fingerprint)}"
 
 
-@contextmanager
-def _cancelled_by_client(call: Call, cancel: Callable[[], object]) -> Iterator[None]:
+def _cancelled_by_client(call: Call, cancel: Callable[[], object]) -> AbstractContextManager[None]:
     """Within a session a client cancels by a notification, and from 2026-07-28 by hanging up."""
     line = call.line
     if call.revision == MODERN and line.headers is not None:
-        with line.request.on_leaving(cancel):
-            yield
-    elif line.session is not None:
-        line.session.running[call.rpc.id] = cancel
-        try:
-            yield
-        finally:
-            line.session.running.pop(call.rpc.id, None)
-    else:
-        yield
+        return line.request.on_leaving(cancel)
+    return nullcontext() if line.session is None else Running(line.session, call.rpc.id, cancel)

@@ -1,6 +1,7 @@
 """The four lists, filtered by caller and then paged. Each entry is serialised once."""
 
 import base64
+from collections.abc import Sequence
 from typing import Any
 
 from gatepost.core.action import Action
@@ -10,23 +11,39 @@ from gatepost.entrances.mcp.line import Call, Json
 from gatepost.entrances.mcp.offers import Offer
 from gatepost.entrances.mcp.resources import is_template
 
-PAGE_SIZE = 100
+PAGE_SIZE = 1000
+PAGES_KEPT = 16
+
+Page = tuple[bytes, Json]
 
 
 class Lists:
     def __init__(self) -> None:
         self._described: dict[tuple[str, int, str], bytes] = {}
+        self._first_pages: dict[tuple[int, str, str], tuple[Sequence[Action], Page]] = {}
 
-    async def page(self, offer: Offer, key: str, call: Call) -> tuple[bytes, Json]:
+    async def page(self, offer: Offer, key: str, call: Call) -> Page:
         """The member `key` of the result, ready to send, and the result's other members."""
-        visible = await offer.gate.visible(call.visit)
+        visible, cursor = await offer.gate.visible(call.visit), call.rpc.params.get("cursor")
+        if cursor is not None:
+            return self._page(offer, key, visible, cursor, call.revision)
+        # The rules were asked just now. Keeping their answer keeps its id from being reused.
+        if (which := (id(visible), key, call.revision)) not in self._first_pages:
+            if len(self._first_pages) >= PAGES_KEPT:
+                del self._first_pages[next(iter(self._first_pages))]
+            self._first_pages[which] = visible, self._page(offer, key, visible, None, call.revision)
+        return self._first_pages[which][1]
+
+    def _page(
+        self, offer: Offer, key: str, visible: Sequence[Action], cursor: Any, revision: str
+    ) -> Page:
         if key.startswith("resource"):
             visible = [action for action in visible if is_template(action) == (key != "resources")]
-        start = _after(call.rpc.params.get("cursor"), visible)
+        start = _after(cursor, visible)
         page, rest = visible[start : start + PAGE_SIZE], {}
         if start + PAGE_SIZE < len(visible):
             rest["nextCursor"] = base64.urlsafe_b64encode(page[-1].name.encode()).decode()
-        listed = b",".join([self._describe(offer, action, call.revision) for action in page])
+        listed = b",".join([self._describe(offer, action, revision) for action in page])
         return b'"%b":[%b]' % (key.encode(), listed), rest
 
     def _describe(self, offer: Offer, action: Action, revision: str) -> bytes:
@@ -36,7 +53,7 @@ class Lists:
         return self._described[key]
 
 
-def _after(cursor: Any, visible: list[Action]) -> int:
+def _after(cursor: Any, visible: Sequence[Action]) -> int:
     """Where the next page starts. Only the caller's own list is searched, so nothing leaks."""
     if cursor is None:
         return 0

@@ -1,8 +1,9 @@
 """A client's message or batch, whatever transport brought it: request, notification or response."""
 
-from contextlib import AbstractContextManager, nullcontext
+from collections.abc import Awaitable
+from contextlib import nullcontext
 from dataclasses import dataclass, replace
-from typing import Any
+from typing import Any, TypeVar
 
 from starlette.responses import Response
 
@@ -16,6 +17,8 @@ from gatepost.entrances.mcp.methods import METHODS, Methods
 from gatepost.entrances.mcp.revisions import MODERN
 from gatepost.entrances.mcp.tools import DENIED
 from gatepost.telemetry import tracing
+
+T = TypeVar("T")
 
 
 @dataclass
@@ -73,8 +76,8 @@ class Messages:
             revisions.check_modern(rpc, line.headers)
         else:
             revisions.check_mirrors_if_sent(rpc, line.headers or {})
-        with _traced(rpc):
-            result = await self.methods.dispatch(line, rpc, MODERN if modern else line.revision)
+        dispatching = self.methods.dispatch(line, rpc, MODERN if modern else line.revision)
+        result = await (_traced(rpc, dispatching) if tracing.is_on() else dispatching)
         return jsonrpc.result_bytes(rpc.id, result) if isinstance(result, bytes) else result
 
 
@@ -87,12 +90,12 @@ def session_not_found() -> jsonrpc.RpcError:
     return jsonrpc.RpcError(jsonrpc.INVALID_REQUEST, "Session not found. Start anew.", status=404)
 
 
-def _traced(rpc: jsonrpc.Rpc) -> AbstractContextManager[None]:
+async def _traced(rpc: jsonrpc.Rpc, dispatching: Awaitable[T]) -> T:
     """MCP clients name their trace in `_meta`, as not every transport has headers."""
     meta = revisions.meta_of(rpc)
-    if "traceparent" in meta and rpc.method in METHODS and tracing.is_on():
-        return tracing.span(rpc.method, meta)
-    return nullcontext()
+    named = "traceparent" in meta and rpc.method in METHODS
+    with tracing.span(rpc.method, meta) if named else nullcontext():
+        return await dispatching
 
 
 def _is_response(message: Any) -> bool:

@@ -2,6 +2,7 @@
 
 from collections.abc import Mapping
 from functools import partial
+from itertools import product
 from typing import Any
 
 from gatepost.core.about import About
@@ -82,11 +83,12 @@ class Methods:
         self._has_tasks = any(
             action.background or action.approve_by is not None for action in actions
         )
+        self._served = {pair for pair in product(METHODS, (False, True)) if self._serves(*pair)}
 
     async def dispatch(self, line: Line, rpc: Rpc, revision: str) -> bytes | Later | None:
         """The result. None means that the request was cancelled."""
         method, modern = rpc.method, revision == MODERN
-        if not self._serves(method, modern):
+        if (method, modern) not in self._served:
             # To a legacy client, a 404 would mean that its session has ended.
             raise RpcError(
                 METHOD_NOT_FOUND, f"Method not found: {clip(method)}", status=404 if modern else 200
@@ -98,12 +100,15 @@ class Methods:
         if method in _LISTS:
             listed, rest = await self._lists.page(self._offer(method), _LISTS[method], call)
             tail = self._written(rest | _NOT_CACHEABLE if modern else rest, revision)
-            return b"{%b%b%b" % (listed, b"," * (tail != b"{}"), tail[1:])
+            return b"".join((b"{", listed, b"," * (tail != b"{}"), tail[1:]))
         if method == "subscriptions/listen":
             granted = await self.subscriptions.granted(call)
             listen = partial(self.subscriptions.listen, call, granted)
             return Later(partial(self._finish, call, listen), lasting=True)
-        result = await self._carry_out(call)
+        if method in _CALLS:
+            result = await self.calls.call(self._offer(method), call)
+        else:
+            result = await self._carry_out(call)
         if callable(result):
             return Later(partial(self._finish, call, result))
         return None if result is None else self._result(call, result)
@@ -112,7 +117,7 @@ class Methods:
         await self.calls.hear(Visit(line.caller, VIA), response)
 
     def _serves(self, method: str, modern: bool) -> bool:
-        if method not in METHODS or method in (_LEGACY_ONLY if modern else _MODERN_ONLY):
+        if method in (_LEGACY_ONLY if modern else _MODERN_ONLY):
             return False
         needs = {"completion": "completions"}.get(family := method.partition("/")[0], family)
         if family == "tasks":
@@ -132,8 +137,6 @@ class Methods:
 
     async def _carry_out(self, call: Call) -> Json | Rest | None:
         method = call.rpc.method
-        if method in _CALLS:
-            return await self.calls.call(self._offer(method), call)
         if method in _SUBSCRIBING:
             return await self.subscriptions.subscribe(call)
         if method in tasks.METHODS:

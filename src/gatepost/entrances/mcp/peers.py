@@ -12,6 +12,7 @@ from typing import Any, Literal
 
 from gatepost.core.caller import Caller, counted_as
 from gatepost.core.limits import Limit, Limiter
+from gatepost.core.mac import Mac
 from gatepost.core.outcomes import Limited
 from gatepost.core.work import Level
 from gatepost.entrances.jsonrpc import Id
@@ -43,18 +44,32 @@ class Session:
             self.subscribed.add(value)
 
 
+@dataclass(slots=True)
+class Running:
+    """Within its `with`, the session can cancel the request."""
+
+    session: Session
+    request_id: Id
+    cancel: Callable[[], object]
+
+    def __enter__(self) -> None:
+        self.session.running[self.request_id] = self.cancel
+
+    def __exit__(self, *_: object) -> None:
+        self.session.running.pop(self.request_id, None)
+
+
 class Peers:
     def __init__(self, notices: Notices, limiter: Limiter, limit: Limit, key: bytes) -> None:
         self.notices = notices
         self._limiter = limiter
         self._limit = limit
-        self._key = key
+        self._mac = Mac(key)
         self._sessions: OrderedDict[tuple[str, str], Session] = OrderedDict()
         notices.on("session", lambda said: self.session(*said[:2]).apply(*said[2:]))
 
     def signed(self, claims: str, owner: str) -> str:
-        signature = hmac.digest(self._key, f"{claims}\n{owner}".encode(), "sha256")
-        return f"{claims}.{signature.hex()}"
+        return f"{claims}." + self._mac.of(f"{claims}\n{owner}".encode())
 
     def claims(self, token: str, owner: str) -> list[str] | None:
         claims = token.rpartition(".")[0]

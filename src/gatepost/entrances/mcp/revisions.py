@@ -24,6 +24,7 @@ UNSUPPORTED_VERSION = -32022
 
 _VERSION_KEY = "io.modelcontextprotocol/protocolVersion"
 _CAPABILITIES_KEY = "io.modelcontextprotocol/clientCapabilities"
+_NOT_MODERN = (None, *LEGACY)
 _ENCODED = re.compile(r"=\?base64\?(.*)\?=")
 
 
@@ -34,8 +35,7 @@ def negotiate(rpc: Rpc) -> str:
 
 
 def is_modern(rpc: Rpc, header: str | None) -> bool:
-    claims = (header, meta_of(rpc).get(_VERSION_KEY))
-    return any(claim is not None and claim not in LEGACY for claim in claims)
+    return header not in _NOT_MODERN or meta_of(rpc).get(_VERSION_KEY) not in _NOT_MODERN
 
 
 def check_modern(rpc: Rpc, headers: Mapping[str, str] | None) -> None:
@@ -71,7 +71,7 @@ def _check_mirrors(rpc: Rpc, headers: Mapping[str, str], version: str | None) ->
         mirrors["Mcp-Name"] = named
     for name, expected in mirrors.items():
         sent = headers.get(name.lower())
-        if sent is None and version is None:
+        if (sent is None and version is None) or (sent == expected and "?" not in expected):
             continue
         if (_decoded(sent) if sent and name == "Mcp-Name" else sent) != expected:
             message = f"The {name} header must repeat the body's {clip(expected)!r}."

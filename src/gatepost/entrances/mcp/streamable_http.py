@@ -3,6 +3,8 @@
 import asyncio
 import secrets
 import time
+from functools import lru_cache
+from itertools import compress
 from typing import Any
 
 from starlette.responses import Response
@@ -28,6 +30,7 @@ class StreamableHttp:
         self._messages = messages
         self._streams = streams
         self._peers = messages.methods.peers
+        self._claims_in = lru_cache(maxsize=1024)(self._read_claims)
         self._finishing: set[asyncio.Task[bytes | None]] = set()
 
     async def answer(self, request: Request, caller: Caller, body: Any) -> Response:
@@ -119,20 +122,23 @@ class StreamableHttp:
         if token is None:
             line.revision = header or revisions.ASSUMED
             return line
+        owner = owner_of(caller)
+        line.revision, can, expires, nonce = self._claims_in(token, owner)
+        if expires <= time.time():
+            raise session_not_found()
+        line.session = self._peers.session(owner, nonce)
+        if line.streams:
+            line.can = can
+        return line
+
+    def _read_claims(self, token: str, owner: str) -> tuple[str, frozenset[str], int, str]:
         # A stranger's session survives signing in, as a client does after its first 401.
-        for owner in (owner_of(caller), ""):
-            if (claims := self._peers.claims(token, owner)) and claims[0] in revisions.LEGACY:
-                line.revision, flags, expires, nonce = claims
-                if int(expires) > time.time():
-                    line.session = self._peers.session(owner_of(caller), nonce)
-                    askable = [
-                        name
-                        for name, flag in zip(asking.CAPABILITIES, flags, strict=False)
-                        if flag == "1"
-                    ]
-                    line.can = frozenset(askable if line.streams else ())
-                    return line
-        raise session_not_found()
+        claims = self._peers.claims(token, owner) or self._peers.claims(token, "")
+        if claims is None or claims[0] not in revisions.LEGACY:
+            raise session_not_found()
+        revision, flags, expires, nonce = claims
+        can = frozenset(compress(asking.CAPABILITIES, map(int, flags)))
+        return revision, can, int(expires), nonce
 
     def _open_session(self, caller: Caller, initialize: jsonrpc.Rpc) -> str:
         can = asking.declared_at(initialize)

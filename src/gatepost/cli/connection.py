@@ -1,0 +1,123 @@
+"""uvicorn's HTTP connection, with the limits that it lacks, and one write for a short reply."""
+
+import asyncio
+import time
+from collections.abc import Collection
+from typing import Any, cast
+
+from uvicorn.protocols.http.httptools_impl import HttpToolsProtocol
+
+from gatepost.entrances.http.request import ARRIVED
+
+MAX_HEAD_BYTES = 64 * 1024
+MAX_PIPELINED = 32
+PATIENCE_S = 30  # for a request's head, and for a client that has stopped reading
+_SLICE_BYTES = 16 * 1024
+
+
+class Connection(HttpToolsProtocol):
+    def connection_made(self, transport: asyncio.Transport) -> None:  # type: ignore[override]
+        super().connection_made(transport)
+        self.transport = cast(asyncio.Transport, _Corked(transport, self.loop))
+        self.awaited_since: float | None = time.monotonic()  # a head, or the rest of a refused body
+        self.stalled_since: float | None = None
+        self._unread_bytes = 0
+        self._head_bytes = 0
+
+    def data_received(self, data: bytes) -> None:
+        # In slices, so that a limit is noticed before all of one read has been parsed.
+        for start in range(0, len(data), _SLICE_BYTES):
+            if self.transport.is_closing():
+                return
+            self._head_bytes += len(piece := data[start : start + _SLICE_BYTES])
+            super().data_received(piece)
+            if self._head_bytes > MAX_HEAD_BYTES:
+                self._refuse(f"The request's head is over the limit of {MAX_HEAD_BYTES} bytes.")
+            elif len(self.pipeline) > MAX_PIPELINED:
+                self.transport.abort()
+        is_idle = self.timeout_keep_alive_task is None and not self._is_serving
+        if is_idle and self.awaited_since is None:
+            self.awaited_since = time.monotonic()
+
+    def on_headers_complete(self) -> None:
+        self._head_bytes, self.awaited_since = 0, None
+        super().on_headers_complete()
+
+    def on_body(self, body: bytes) -> None:
+        self._head_bytes = 0  # a chunk's extensions and the trailers count as head too
+        super().on_body(body)
+
+    def on_message_complete(self) -> None:
+        self.scope[ARRIVED] = True  # type: ignore[literal-required]
+        super().on_message_complete()
+
+    def pause_writing(self) -> None:
+        self.stalled_since = time.monotonic()
+        super().pause_writing()
+
+    def resume_writing(self) -> None:
+        self.stalled_since = None
+        super().resume_writing()
+
+    def drop_if_overdue(self, now: float) -> None:
+        if self.stalled_since is not None:
+            unread = self.transport.get_write_buffer_size()
+            if unread < self._unread_bytes:  # it reads, if slowly
+                self.stalled_since = now
+            self._unread_bytes = unread
+        if now - min(self.awaited_since or now, self.stalled_since or now) > PATIENCE_S:
+            self.transport.abort()
+
+    @property
+    def _is_serving(self) -> bool:
+        return self.cycle is not None and not self.cycle.response_complete
+
+    def _refuse(self, message: str) -> None:
+        if self._is_serving:
+            self.transport.abort()
+        else:
+            self.send_400_response(message)
+
+
+def sweep(connections: Collection[Any], at_most: int) -> None:
+    """Drop those that are overdue, and past `at_most`, the idle ones that have waited longest."""
+    now = time.monotonic()
+    for connection in [*connections]:
+        connection.drop_if_overdue(now)
+    if (surplus := len(connections) - at_most) > 0:
+        idle = [connection for connection in connections if not connection._is_serving]
+        for connection in sorted(idle, key=lambda each: each.awaited_since or now)[:surplus]:
+            connection.transport.abort()
+
+
+class _Corked:
+    """A transport that holds a write back until the next one, or until the loop comes round.
+
+    uvicorn writes a reply's head and body apart, which is two system calls and two packets.
+    """
+
+    def __init__(self, transport: asyncio.Transport, loop: asyncio.AbstractEventLoop) -> None:
+        self._transport = transport
+        self._loop = loop
+        self._held: bytes | None = None
+        self.is_closing = transport.is_closing
+
+    def write(self, data: bytes) -> None:
+        held, self._held = self._held, None
+        if held is not None:
+            self._transport.writelines((held, data))
+        else:
+            self._held = data
+            self._loop.call_soon(self._release)
+
+    def close(self) -> None:
+        self._release()
+        self._transport.close()
+
+    def _release(self) -> None:
+        held, self._held = self._held, None
+        if held is not None and not self.is_closing():
+            self._transport.write(held)
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._transport, name)
