@@ -48,6 +48,7 @@ def nested(depth):
         pytest.param(nested(65), 400, "limit of 64", id="deep"),
         pytest.param(b"[" * 100_000, 400, "limit of 64", id="very deep"),
         (b'{"value": 1, "\\u0076alue": 2}', 400, "duplicate key"),
+        pytest.param(b" [" + b"{}," * 60_000 + b"x", 400, "limit of 50", id="batch, unparsed"),
         (b'{"value": NaN}', 400, "line 1 column"),
         (b'{"value": 1e999}', 400, "limit of 1e308"),
         (b'{"value": "\\ud800"}', 400, "line 1 column"),

@@ -90,6 +90,20 @@ def test_strangers_count_by_address_or_ipv6_network(start, service):
     assert statuses == [200, 200, 429, 200, 429]
 
 
+def test_a_flood_of_addresses_pushes_out_only_idle_strangers(start, service, monkeypatch):
+    monkeypatch.setattr("gatepost.core.limits.MAX_NETWORKS", 3)
+    http = start(service, rate_limit="1/minute")
+
+    def status_from(number):
+        return TestClient(service, client=(f"192.0.2.{number}", 1)).get("/api/actions").status_code
+
+    assert http.get("/api/actions", headers=as_("meg")).status_code == 200
+    assert [status_from(1), status_from(2)] == [200, 200]
+    assert [(status_from(2), status_from(new)) for new in range(3, 9)] == [(429, 200)] * 6
+    assert http.get("/api/actions", headers=as_("meg")).status_code == 429
+    assert status_from(1) == 200
+
+
 def test_simultaneous_calls_get_exactly_the_limit(serve, service, runs):
     http = serve(service)
     with ThreadPoolExecutor(20) as pool:

@@ -19,7 +19,7 @@ APP = """
 import logging
 from opentelemetry import trace
 from opentelemetry.sdk.trace import TracerProvider
-from opentelemetry.sdk.trace.export import ConsoleSpanExporter, SimpleSpanProcessor
+from opentelemetry.sdk.trace.export import BatchSpanProcessor, ConsoleSpanExporter
 from gatepost import Service, role
 from support.wire import TOKENS
 
@@ -27,7 +27,7 @@ exporter = ConsoleSpanExporter(
     out=open("spans", "a"), formatter=lambda span: span.to_json(None) + "\\n"
 )
 trace.set_tracer_provider(provider := TracerProvider())
-provider.add_span_processor(SimpleSpanProcessor(exporter))
+provider.add_span_processor(BatchSpanProcessor(exporter, schedule_delay_millis=600_000))
 service = Service("Observed", sign_in=TOKENS)
 
 @service.action(allow=role("USER"), sensitive=True)
@@ -44,7 +44,7 @@ def observed(stack, monkeypatch):
     Path("app.py").write_text(APP)
     server = stack.enter_context(in_process("serve", "app.py", "--log-format=json"))
     http = stack.enter_context(httpx2.Client(base_url=server.url))
-    http.log = server.log
+    http.log, http.server = server.log, server
     return http
 
 
@@ -68,12 +68,14 @@ def test_each_line_of_a_request_carries_its_id(observed, records):
 
 
 @pytest.mark.parametrize("carrier", ["rest", "a2a 1.0", "_meta"])
-def test_spans_continue_the_callers_trace(observed, carrier):
+def test_spans_continue_the_callers_trace_and_the_last_are_sent_at_a_stop(observed, carrier):
     if carrier == "_meta":
         params = {"name": "unlock", "arguments": {"pin": "planted"}, "_meta": TRACEPARENT}
         wire.mcp(observed, "tools/call", params, revision=wire.MODERN, headers=MEG)
     else:
         wire.call(observed, carrier, "unlock", {"pin": "planted"}, MEG | TRACEPARENT)
+    observed.server.terminate()
+    observed.server.wait(30)
     own, run, served = [s for s in lines_of("spans") if s["context"]["trace_id"] == f"0x{TRACE}"]
     assert (own["name"], run["name"], served["kind"]) == ("own work", "unlock", "SpanKind.SERVER")
     parents = [run["context"]["span_id"], served["context"]["span_id"], f"0x{PARENT}"]

@@ -3,6 +3,7 @@
 import signal
 import socket
 import subprocess
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from pathlib import Path
 
@@ -48,6 +49,18 @@ def test_it_stops_cleanly_with_a_stream_open(records, configure, stop):
     assert "Traceback" not in server.log.read_text()
     assert "GATEPOST_RATE_LIMT is not a setting" in server.log.read_text()
     assert [record["outcome"] for record in records()] == ["started", "done"]
+
+
+def test_a_call_that_outlasts_the_drain_is_told_that_its_outcome_is_unknown(configure):
+    slow = '    open("entered", "w").close()\n    await __import__("asyncio").sleep(600)'
+    Path("app.py").write_text(APP.replace("def ", "async def ").replace('    return "one"', slow))
+    configure(drain_s=1)
+    with in_process("serve", "app.py") as server, ThreadPoolExecutor() as pool:
+        call = pool.submit(httpx2.post, f"{server.url}/api/actions/hello", timeout=30)
+        eventually(Path("entered").exists)
+        server.terminate()
+        assert "its outcome is unknown" in call.result().json()["detail"]
+    assert "Traceback" not in server.log.read_text()
 
 
 def test_reload():

@@ -5,9 +5,7 @@ from gatepost import Service, role
 GUARDED = {"allow": role("USER"), "limit": "1000000/minute"}
 
 
-def _service(others, hidden):
-    service = Service("Benchmark")
-
+def declare(service, others, hidden):
     @service.action(**GUARDED, read_only=True)
     async def add(a: int, b: int) -> int:
         """Add two numbers."""
@@ -31,12 +29,12 @@ def _service(others, hidden):
 
 
 def few():
-    return _service(0, 0)
+    return declare(Service("Benchmark"), 0, 0)
 
 
 def ten():
-    return _service(7, 0)
+    return declare(Service("Benchmark"), 7, 0)
 
 
 def many():
-    return _service(997, 100)
+    return declare(Service("Benchmark"), 997, 100)

@@ -25,6 +25,7 @@ from gatepost.entrances.console.sessions import Sessions
 from gatepost.entrances.declared import Entrance
 from gatepost.entrances.doors import Doors, protected_resource
 from gatepost.entrances.health import Probe, health_endpoints, metrics_endpoint
+from gatepost.entrances.http.intake import Intake
 from gatepost.entrances.http.observing import Observer
 from gatepost.entrances.http.routing import Routes
 from gatepost.entrances.http.site import Site
@@ -45,6 +46,7 @@ from gatepost.tasks.repository import Repository
 from gatepost.tasks.runner import Runner
 from gatepost.tasks.watch import POLL_S
 from gatepost.tasks.webhooks import Webhooks
+from gatepost.telemetry import tracing
 from gatepost.telemetry.metrics import Metrics
 from gatepost.telemetry.monitor import Monitor
 
@@ -76,6 +78,7 @@ class Assembly:
 
     def __init__(self, blueprint: Blueprint, settings: Settings, stack: ExitStack) -> None:
         self._blueprint, self._settings = blueprint, settings
+        stack.callback(tracing.flush)
         self._store = store = stack.enter_context(Store(settings))
         stack.callback((log := AuditLog(store)).close)
         self._metrics = Metrics()
@@ -159,7 +162,8 @@ class Assembly:
             metrics_endpoint(door, gate, self._metrics.exposition, public=settings.metrics_public),
         ]
         observer = Observer(self._metrics, logs_requests=settings.log_format == "json")
-        return Routes(endpoints, site, door, observer, settings.max_body_bytes)
+        intake = Intake(settings.max_body_bytes, settings.max_batch)
+        return Routes(endpoints, site, door, observer, intake)
 
     def _add_chores(self) -> None:
         builder, settings = self._builder, self._settings

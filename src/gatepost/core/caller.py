@@ -5,7 +5,7 @@ from collections.abc import Iterable
 from dataclasses import dataclass, field
 from typing import Any, NoReturn
 
-from gatepost.core.limits import parse_limit
+from gatepost.core.limits import Network, parse_limit
 
 LOCAL = "local"
 
@@ -89,12 +89,12 @@ def counted_as(caller: Caller) -> str:
     return owner_of(caller) or network_of(caller.address)
 
 
-def network_of(address: str) -> str:
+def network_of(address: str) -> Network:
     """An IPv4 address itself, or the /64 of an IPv6 one, which a single host can roam."""
     if ":" not in address:
-        return address
+        return Network(address)
     try:
         parsed = ipaddress.IPv6Address(address)
     except ValueError:
-        return address
-    return str(parsed.ipv4_mapped or ipaddress.IPv6Network((int(parsed), 64), strict=False))
+        return Network(address)
+    return Network(parsed.ipv4_mapped or ipaddress.IPv6Network((int(parsed), 64), strict=False))

@@ -51,6 +51,15 @@ def loads(text: bytes) -> Any:
     return _settle([value], 0)[0]
 
 
+def items_at_start(text: bytes) -> int:
+    """If it is an array, how many items begin in its first 64 KiB. Nothing else is checked."""
+    start = text[: 64 * 1024].removeprefix(codecs.BOM_UTF8).lstrip()
+    try:
+        return len(jiter.from_json(start, partial_mode=True)) if start.startswith(b"[") else 0
+    except ValueError:
+        return 0
+
+
 def dumps(value: object) -> bytes:
     return pydantic_core.to_json(value, inf_nan_mode="null")
 

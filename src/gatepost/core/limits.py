@@ -7,6 +7,14 @@ from collections.abc import Hashable
 from functools import lru_cache
 from typing import NamedTuple, Protocol
 
+MAX_NETWORKS = 50_000
+
+
+class Network(str):
+    """A stranger's address. A limit's key is who is counted, or a tuple that starts with that."""
+
+    __slots__ = ()
+
 
 class Limit(NamedTuple):
     calls: int
@@ -48,28 +56,37 @@ class MemoryLimiter:
 
     The `limits` package's own memory storage rescans every key a hundred times a second, so its
     cost grows with the number of callers. Here a hit costs the same however many there are.
+
+    Anyone can bring new addresses, so past `MAX_NETWORKS` the longest idle is forgotten. They are
+    kept apart from signed-in callers, whose counts no flood can push out.
     """
 
     def __init__(self) -> None:
-        # For each period, the times of each key's hits, the longest-idle key first.
-        self._windows: defaultdict[float, OrderedDict[Hashable, list[float]]]
+        # The times of each key's hits, the longest-idle key first.
+        self._windows: defaultdict[tuple[float, bool], OrderedDict[Hashable, list[float]]]
         self._windows = defaultdict(OrderedDict)
 
     async def hit(self, limit: Limit, key: Hashable) -> float:
-        now = time.monotonic()
+        now, is_network = time.monotonic(), _is_network(key)
         cutoff = now - limit.period_s
-        window = self._windows[limit.period_s]
+        window = self._windows[limit.period_s, is_network]
         while window and next(iter(window.values()))[-1] <= cutoff:
             window.popitem(last=False)
         hits = window.setdefault(key, [])
+        window.move_to_end(key)
         if len(hits) >= limit.calls and hits[-limit.calls] > cutoff:
             return hits[-limit.calls] - cutoff
         hits.append(now)
-        window.move_to_end(key)
+        if is_network and len(window) > MAX_NETWORKS:
+            window.popitem(last=False)
         if hits[len(hits) // 2] <= cutoff:  # trimmed in bulk, as each trim moves the whole list
             del hits[: bisect_right(hits, cutoff)]
         return 0
 
     async def used(self, limit: Limit, key: Hashable) -> int:
-        hits = self._windows[limit.period_s].get(key, ())
+        hits = self._windows[limit.period_s, _is_network(key)].get(key, ())
         return len(hits) - bisect_right(hits, time.monotonic() - limit.period_s)
+
+
+def _is_network(key: Hashable) -> bool:
+    return type(key[0] if isinstance(key, tuple) else key) is Network

@@ -43,7 +43,9 @@ class Model:
         """None also if the model is down, slow or wrong, or the caller is over their limit."""
         if not books or self._asking >= MAX_AT_ONCE:
             return None
-        if await self._limiter.hit(self._settings.llm_rate_limit, ("model", counted_as(caller))):
+        if await self._limiter.hit(
+            self._settings.llm_rate_limit, (counted_as(caller), "the model")
+        ):
             return None
         self._asking += 1
         try:

@@ -8,6 +8,7 @@ value's place, so an envelope that is moved does not open.
 """
 
 import os
+from functools import lru_cache
 
 from cryptography.exceptions import InvalidTag
 from cryptography.hazmat.primitives.ciphers.aead import AESGCM
@@ -31,11 +32,17 @@ def seal(key: bytes, place: str, value: bytes) -> bytes:
 def unseal(key: bytes, place: str, envelope: object) -> bytes:
     if not isinstance(envelope, bytes) or not envelope.startswith(_FORMAT):
         raise Unopenable("it is in no format that this version knows")
-    cipher, nonce = _cipher(key, envelope[1:_SALT_END])
+    cipher, nonce = _opener(key, envelope[1:_SALT_END])
     try:
         return cipher.decrypt(nonce, envelope[_SALT_END:], _FORMAT + place.encode())
     except InvalidTag:
         raise Unopenable("it was edited, or moved from another place") from None
+
+
+@lru_cache(maxsize=1024)
+def _opener(key: bytes, salt: bytes) -> tuple[AESGCM, bytes]:
+    """A record that is read often has its key derived once."""
+    return _cipher(key, salt)
 
 
 def _cipher(key: bytes, salt: bytes) -> tuple[AESGCM, bytes]:

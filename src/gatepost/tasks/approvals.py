@@ -2,7 +2,6 @@
 
 from collections.abc import Container
 from contextlib import suppress
-from dataclasses import replace
 from typing import Any
 
 from gatepost.core.action import Action
@@ -58,9 +57,7 @@ class Approvals:
             reason="",
         )
         text = f"This call waits for approval {approval_id}, until {to_iso(expires_at)}."
-        waiting = replace(task, keep="yes").become(
-            "auth-required", "waiting", text, approval=approval
-        )
+        waiting = task.but(keep="yes").become("auth-required", "waiting", text, approval=approval)
         row = {"id": approval_id, "expires_at": expires_at, "repeat_key": task.repeat_key}
         row["announce_at"] = now() if settings.approval_webhook_url else None
         await self._audit.require_working()
@@ -117,10 +114,10 @@ class Approvals:
         approval = task.approval | {"job": None, "decided_by": caller.name, "reason": reason}
         # Each of these writes succeeds only against the step that was read, so one decision counts.
         if approved:
-            task = await self._start(replace(task, approval=approval), job, approval["arguments"])
+            task = await self._start(task.but(approval=approval), job, approval["arguments"])
         else:
             text = f"{caller.name} denied this call." + f" {reason}" * bool(reason)
-            task = await self._end(replace(task, approval=approval), "rejected", text)
+            task = await self._end(task.but(approval=approval), "rejected", text)
         self._record("approved" if approved else "rejected", visit, action, approval, reason)
         return task
 
@@ -152,7 +149,7 @@ class Approvals:
             return await self._runner.launch(task.become("working"), job, permit)
         text = f"Approved, but not run: {cause}"
         failed = task.end(Failed(text, 403), Denied.code)
-        with await self._runner.save(replace(failed, sensitive=False)) as watch:
+        with await self._runner.save(failed.but(sensitive=False)) as watch:
             self._record_unrun("denied", task, job, text)
             return watch.task
 

@@ -1,6 +1,6 @@
 """A caller's message to the agent: which call it proposes, and what becomes of its task."""
 
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from typing import NamedTuple
 
 from gatepost.core.action import Action
@@ -12,7 +12,15 @@ from gatepost.language.reader import Reader
 from gatepost.tasks import turns
 from gatepost.tasks.dialogue import Dialogue, Question, confirmation
 from gatepost.tasks.runner import MAX_KEPT_BYTES, Runner, call_to_keep
-from gatepost.tasks.task import MAX_HISTORY, Task, TaskNotFound, TaskNotWaiting, Turn, new_id
+from gatepost.tasks.task import (
+    MAX_HISTORY,
+    Task,
+    TaskNotFound,
+    TaskNotWaiting,
+    Turn,
+    agent_turn,
+    new_id,
+)
 from gatepost.tasks.watch import Watch
 from gatepost.tasks.webhooks import Webhook
 
@@ -38,9 +46,10 @@ class Conversations:
 
     async def send(self, visit: Visit, sending: Sending, *, reads_text: bool) -> Watch | Done:
         """Return the task, under way, or the bare result of a direct read that needs none."""
-        task = await self._task_for(visit, sending)
         turn = sending.turn
-        digest = self.runner.digest(turn["id"], turn["parts"], sending.context_id)
+        if sending.task_id is None and (direct := turns.direct_call(turn, self.gate.catalogue)):
+            return await self._call(visit, sending, direct)
+        task, digest = await self._task_for(visit, sending), self._digest(sending)
         if self.deduplicate and digest in task.heard:
             return self.runner.watchers.watch(await self.runner.get(visit, task.id))
         if task.state not in ("submitted", "input-required"):
@@ -48,15 +57,14 @@ class Conversations:
         if task.job:
             return await self._answer(visit, task, turn, digest)
         if task.state == "input-required":
-            task = replace(task, heard=[*task.heard, digest][-MAX_HISTORY:])
+            task = task.but(heard=[*task.heard, digest][-MAX_HISTORY:])
 
-        direct = turns.direct_call(turn, self.gate.catalogue)
-        dialogue = Dialogue(self.gate, self.reader, visit, task)
-        proposal: Proposal | Question | None = direct
+        proposal: Proposal | Question | None = turns.direct_call(turn, self.gate.catalogue)
         try:
-            proposal = direct or await self._hear(dialogue, turn, task, reads_text)
+            dialogue = Dialogue(self.gate, self.reader, visit, task)
+            proposal = proposal or await self._hear(dialogue, turn, task, reads_text)
             task = task.hear(_fit_to_keep(turn, self._named(proposal)))
-            task = replace(task, call=None, choices=[], asked_for=None)
+            task = task.but(call=None, choices=[], asked_for=None)
             if proposal is None:
                 return await self.runner.save(task.become("canceled", "canceled", "Not run."))
             if isinstance(proposal, Question):
@@ -65,38 +73,57 @@ class Conversations:
         except Denied as denied:
             if turn["id"] not in [said["id"] for said in task.history[-1:]]:
                 task = task.hear(_fit_to_keep(turn, None))
-            return await self.runner.save(
-                task.become("failed", denied.code, "Access Denied", call=None)
-            )
+            return await self._deny(task, denied)
         except Unconfirmed as doubt:
             return await self._ask(task, confirmation(doubt))
+        return await self._start(permit, task, sending)
 
-        action, fresh = permit.action, sending.task_id is None
-        if (
-            direct
-            and fresh
-            and sending.wait
-            and action.read_only
-            and not (action.takes_time or permit.needs_approval)
-        ):
-            return await self._read_directly(permit, task)
+    async def _call(self, visit: Visit, sending: Sending, proposal: Proposal) -> Watch | Done:
+        """A first message that names its action. A quick read that succeeds makes no task."""
+
+        def task() -> Task:
+            return _new_task(visit, sending).hear(_fit_to_keep(sending.turn, self._named(proposal)))
+
+        try:
+            permit = await self.gate.clear(visit, proposal)
+        except Denied as denied:
+            return await self._deny(task(), denied)
+        action = permit.action
+        if action.takes_time or permit.needs_approval or not (sending.wait and action.read_only):
+            return await self._start(permit, task(), sending)
+        outcome = await self.gate.run(permit)
+        if isinstance(outcome, Done):
+            return outcome
+        failed = task().end(outcome).but(call=call_to_keep(permit))
+        watch = await self.runner.save(failed.but(sensitive=action.private).discreet())
+        watch.task = failed
+        return watch
+
+    async def _start(self, permit: Permit, task: Task, sending: Sending) -> Watch:
         # Strangers cannot be told apart, so one's retry would show them another's outcome.
-        if self.deduplicate and fresh and task.owner and not action.read_only:
-            return await self.runner.start_once(permit, task, digest)
+        is_first = sending.task_id is None
+        if self.deduplicate and is_first and task.owner and not permit.action.read_only:
+            return await self.runner.start_once(permit, task, self._digest(sending))
         return await self.runner.start(permit, task)
 
+    async def _deny(self, task: Task, denied: Denied) -> Watch:
+        # Older clients match the first part word for word, so the advice is a part of its own.
+        note = agent_turn("Access Denied", denied.advice)
+        failed = task.become("failed", denied.code, call=None).but(note=note)
+        return await self.runner.save(failed)
+
+    def _digest(self, sending: Sending) -> str:
+        return self.runner.digest(sending.turn["id"], sending.turn["parts"], sending.context_id)
+
     async def _task_for(self, visit: Visit, sending: Sending) -> Task:
-        owner, task_id = owner_of(visit.caller), sending.task_id
-        fresh = Task(
-            owner=owner, context_id=sending.context_id or new_id(), dialect=sending.dialect
-        )
+        fresh, task_id = _new_task(visit, sending), sending.task_id
         if task_id is None:
             return fresh
-        if sending.names_task and not owner:
-            return replace(fresh, alias=task_id, keep="no")
-        task = await self.runner.find((owner, task_id))
+        if sending.names_task and not fresh.owner:
+            return fresh.but(alias=task_id, keep="no")
+        task = await self.runner.find((fresh.owner, task_id))
         if sending.names_task and (task is None or task.finished):
-            return replace(fresh, id=task_id).in_place_of(task)
+            return fresh.but(id=task_id).in_place_of(task)
         if task is None:
             raise TaskNotFound
         if not sending.names_task and sending.context_id not in (None, task.context_id):
@@ -131,15 +158,6 @@ class Conversations:
         reply = turns.as_answer(turn, question, task.context_id)
         return await self.runner.answer(visit, task, {key: reply}, kept, digest)
 
-    async def _read_directly(self, permit: Permit, task: Task) -> Watch | Done:
-        outcome = await self.gate.run(permit)
-        if isinstance(outcome, Done):
-            return outcome
-        failed = replace(task.end(outcome), call=call_to_keep(permit))
-        watch = await self.runner.save(replace(failed, sensitive=permit.action.private).discreet())
-        watch.task = failed
-        return watch
-
     async def _ask(self, task: Task, question: Question) -> Watch:
         outcome, text, call, choices, asked_for = question
         if task.keep != "yes":  # so no answer can come
@@ -151,6 +169,11 @@ class Conversations:
             "input-required", outcome, text, call=call, choices=[*choices], asked_for=asked_for
         )
         return await self.runner.save(waiting)
+
+
+def _new_task(visit: Visit, sending: Sending) -> Task:
+    context_id = sending.context_id or new_id()
+    return Task(owner=owner_of(visit.caller), context_id=context_id, dialect=sending.dialect)
 
 
 def _fit_to_keep(turn: Turn, action: Action | None) -> Turn:

@@ -4,7 +4,6 @@ import asyncio
 import time
 from collections.abc import Awaitable, Callable
 from contextlib import suppress
-from dataclasses import replace
 
 from gatepost.core import faults
 from gatepost.core.errors import GatepostError
@@ -83,7 +82,7 @@ class Keeper:
         gate, job = self._runner.gate, task.job
         action = gate.catalogue.actions.get(task.action)
         # Past any step that the last holder showed to its watchers without storing it.
-        task = replace(task, step=task.step + UNSTORED_STEPS)
+        task = task.but(step=task.step + UNSTORED_STEPS)
         with suppress(TaskNotWaiting):  # another process was quicker
             if action and action.idempotent and await self._repository.is_told_to_stop(task.key):
                 (await self._runner.save(task.discreet().become("canceled", "canceled"))).close()

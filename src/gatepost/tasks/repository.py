@@ -3,7 +3,6 @@
 import asyncio
 import json
 from collections.abc import Callable, Iterable, Sequence
-from dataclasses import replace
 from typing import Any, NamedTuple
 
 from sqlalchemy import (
@@ -143,7 +142,7 @@ class Repository:
         """
         if task.keep != "yes":
             return task
-        saved, naming = replace(task, stored_step=task.step), self._naming(task.key)
+        saved, naming = task.but(stored_step=task.step), self._naming(task.key)
         row = {
             "service": self.service,
             "owner": task.owner,

@@ -4,7 +4,6 @@ import asyncio
 import threading
 from collections.abc import Mapping
 from contextlib import suppress
-from dataclasses import replace
 from typing import Any
 
 from gatepost.core.caller import counted_as
@@ -25,7 +24,7 @@ class Run(Channel):
     def __init__(
         self, task: Task, job: Job, permit: Permit, repository: Repository, watchers: Watchers
     ) -> None:
-        self.task = replace(task, job=job)
+        self.task = task.but(job=job)
         self.permit = permit
         self.counted_as = counted_as(permit.visit.caller)
         self.can = frozenset(job["can"])
@@ -56,7 +55,7 @@ class Run(Channel):
     async def save(self, *, news: bool = True) -> None:
         async with self._saving:
             try:
-                current = replace(self.task, stored_step=self._stored_step)
+                current = self.task.but(stored_step=self._stored_step)
                 self._stored_step = (await self._repository.save(current, news=news)).stored_step
             except TaskNotWaiting:
                 self.stop()  # another process has taken the task over
@@ -83,7 +82,7 @@ class Run(Channel):
         if open_ones := {key: dict(sent) for key, sent in requests.items() if key not in answers}:
             text = str(next(iter(open_ones.values())).get("params", {}).get("message", ""))
             asking = self.task.become("input-required", "question", text, questions=open_ones)
-            await self._change(replace(asking, keep="yes"))
+            await self._change(asking.but(keep="yes"))
         try:
             async with asyncio.timeout(KEEP_BRIEFLY_S):
                 while not (self.stopping or requests.keys() <= answers.keys()):
@@ -104,9 +103,7 @@ class Run(Channel):
         if not answers.keys() <= task.questions.keys():
             raise TaskNotWaiting("That question is no longer open. Read the task again.")
         self._job["answers"].update(answers)
-        task = (
-            replace(task.hear(turn), heard=[*task.heard, digest][-MAX_HISTORY:]) if turn else task
-        )
+        task = task.hear(turn).but(heard=[*task.heard, digest][-MAX_HISTORY:]) if turn else task
         left = {key: sent for key, sent in task.questions.items() if key not in answers}
         try:
             await self._change(
@@ -135,13 +132,13 @@ class Run(Channel):
             )
         # A private action's error may quote its secret.
         hidden = self.task.sensitive or (self.permit.action.private and isinstance(outcome, Failed))
-        return replace(self.task.end(outcome), sensitive=hidden)
+        return self.task.end(outcome).but(sensitive=hidden)
 
     async def _finish(self, task: Task, lease_s: int = LEASE_S) -> None:
         async with self._saving:
             # What is sensitive is stored only if nobody is there to take it.
             kept = task.discreet() if task.finished and self._watchers.any(task) else task
-            kept = replace(kept, stored_step=self._stored_step)
+            kept = kept.but(stored_step=self._stored_step)
             while not await self._stored(kept, lease_s):
                 # The function has run, so those who wait must hear how it went even so.
                 self.task = task.discreet()

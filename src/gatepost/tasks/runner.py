@@ -1,18 +1,17 @@
 """Starting, finding, answering and stopping tasks."""
 
 import asyncio
-import hmac
 import time
 from collections import Counter
 from collections.abc import Awaitable, Callable, Collection, Mapping, Sequence
 from contextlib import suppress
-from dataclasses import replace
 from typing import Any
 
 from gatepost.core import json_text
 from gatepost.core.caller import Caller, as_json, counted_as, owner_of
 from gatepost.core.forms import ELICIT
 from gatepost.core.gate import Gate, Permit, Proposal, Visit
+from gatepost.core.mac import Mac
 from gatepost.core.outcomes import Denied, Limited, Unavailable
 from gatepost.settings import Settings
 from gatepost.tasks.repository import Also, Repository
@@ -51,14 +50,14 @@ class Runner:
         self.repository = repository
         self.watchers = Watchers()
         self.runs: dict[Key, Run] = {}
-        self._key = key
+        self._mac = Mac(key)
         self._settings = settings
         self._counts: Counter[str] = Counter()
         self._endings: set[asyncio.Task[None]] = set()
 
     def digest(self, *values: object) -> str:
         """Keyed, so that a guess at a secret among the values cannot be tested."""
-        return hmac.digest(self._key, json_text.dumps_exact(list(values)), "sha256").hex()
+        return self._mac.of(json_text.dumps_exact(list(values)))
 
     def fingerprint(self, permit: Permit) -> str:
         return self.digest(permit.action.name, permit.sent)
@@ -92,7 +91,7 @@ class Runner:
 
     async def start_once(self, permit: Permit, task: Task, retry_key: object) -> Watch:
         """Start the task, or follow the one that its owner has started with the same key."""
-        task = replace(task, id=new_id(bytes.fromhex(self.digest(task.owner, retry_key))))
+        task = task.but(id=new_id(bytes.fromhex(self.digest(task.owner, retry_key))))
         first = await self.find(task.key)
         if first is None or first.outcome == Unavailable.code:  # that one never ran
             with suppress(TaskNotWaiting):  # a twin was quicker
@@ -117,9 +116,7 @@ class Runner:
 
     async def launch(self, task: Task, job: Job, permit: Permit) -> Task:
         """Take the lease and enter the function, which starts once the caller next waits."""
-        run = Run(
-            replace(task, attempts=task.attempts + 1), job, permit, self.repository, self.watchers
-        )
+        run = Run(task.but(attempts=task.attempts + 1), job, permit, self.repository, self.watchers)
         if self.runs.setdefault(task.key, run) is not run:
             raise TaskNotWaiting("Another request changed this task first. Read it again.")
         self._counts[run.counted_as] += 1
@@ -172,7 +169,7 @@ class Runner:
                     await watch.next()
         except TimeoutError:
             # Its process is gone. The one that takes the task over finds the answer.
-            watch.task = replace(watch.task, state="working", questions={}, note=None)
+            watch.task = watch.task.but(state="working", questions={}, note=None)
         except BaseException:
             watch.close()
             raise

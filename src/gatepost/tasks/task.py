@@ -1,8 +1,8 @@
 """A task, in no protocol's terms. Each change makes a new value, one step further."""
 
-import secrets
+import os
 import uuid
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 from typing import Any, Literal, NotRequired, Self, TypedDict
 
 from gatepost.core.content import Part
@@ -75,11 +75,11 @@ class TaskNotCancelable(Refusal):
 
 def new_id(entropy: bytes = b"") -> str:
     """Unguessable, because for a stranger's task the id is all the protection there is."""
-    return str(uuid.UUID(bytes=entropy[:16] or secrets.token_bytes(16), version=4))
+    return str(uuid.UUID(bytes=entropy[:16] or os.urandom(16), version=4))
 
 
-def agent_turn(text: str) -> Turn:
-    return Turn(id=new_id(), role="agent", parts=[{"text": text}])
+def agent_turn(*texts: str) -> Turn:
+    return Turn(id=new_id(), role="agent", parts=[{"text": text} for text in texts if text])
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -154,12 +154,20 @@ class Task:
                 }
         return None
 
+    def but(self, **changes: Any) -> Self:
+        """As `dataclasses.replace`, at a tenth of the cost: one call makes a dozen copies."""
+        copy = object.__new__(type(self))
+        vars(copy).update(vars(self), **changes)
+        if len(vars(copy)) != len(vars(self)):
+            raise TypeError(f"Not all of these are fields of a task: {', '.join(changes)}")
+        return copy
+
     def in_place_of(self, earlier: "Task | None") -> Self:
         """This new task, fit to be stored over a finished one with the same id."""
-        return replace(self, step=earlier.step, stored_step=earlier.step) if earlier else self
+        return self.but(step=earlier.step, stored_step=earlier.step) if earlier else self
 
     def changed(self, **changes: Any) -> Self:
-        return replace(self, step=self.step + 1, updated_at=now(), **changes)
+        return self.but(step=self.step + 1, updated_at=now(), **changes)
 
     def become(self, state: State, outcome: str = "", text: str = "", **changes: Any) -> Self:
         if state in _ENDS:
@@ -171,7 +179,7 @@ class Task:
 
     def hear(self, turn: Turn) -> Self:
         said = [self.note] if self.note else []
-        return replace(self, history=[*self.history, *said, turn][-MAX_HISTORY:], note=None)
+        return self.but(history=[*self.history, *said, turn][-MAX_HISTORY:], note=None)
 
     def told(self, news: News) -> Self:
         if isinstance(news, Progress):
@@ -195,7 +203,7 @@ class Task:
         failure = self.failure and self.failure._replace(message=text["failed"])
         history = [turn for turn in self.history if turn["role"] == "user"]
         hidden: dict[str, Any] = {"result": None, "progress": None, "logs": [], "partials": []}
-        return replace(self, note=note, failure=failure, history=history, sensitive=False, **hidden)
+        return self.but(note=note, failure=failure, history=history, sensitive=False, **hidden)
 
     def logs_since(self, earlier: "Task") -> list[Log]:
         count = self.logged - earlier.logged

@@ -1,5 +1,6 @@
 """The server's log, as text or as one JSON object on each line."""
 
+import asyncio
 import json
 import logging
 import re
@@ -56,6 +57,12 @@ def configure(log_format: str) -> None:
     plain = logging.Formatter("%(asctime)s %(levelname)s %(message)s")
     handler.setFormatter(_Json() if as_json else plain)
     logging.basicConfig(handlers=[handler])
+    logging.getLogger("uvicorn.error").addFilter(_is_no_cancellation)
     if as_json:
         logging.captureWarnings(True)
         logging.getLogger("gatepost").setLevel(logging.INFO)
+
+
+def _is_no_cancellation(record: logging.LogRecord) -> bool:
+    """uvicorn says how many requests it cut short at a stop, and needs no traceback for each."""
+    return not (record.exc_info and isinstance(record.exc_info[1], asyncio.CancelledError))

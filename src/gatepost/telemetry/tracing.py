@@ -41,6 +41,15 @@ def describe(attributes: Mapping[str, str | int], *, name: str = "", failed: boo
             current.set_status(trace.StatusCode.ERROR)
 
 
+def flush() -> None:
+    """A provider does this at exit, which a process that ends by a signal never reaches."""
+    if is_on():
+        from opentelemetry import trace
+
+        if force_flush := getattr(trace.get_tracer_provider(), "force_flush", None):
+            force_flush()
+
+
 def current_ids() -> dict[str, str]:
     if not is_on():
         return {}

@@ -152,7 +152,9 @@ def tagged_push_config(webhook: Webhook) -> Json:
 def _status_turn(task: Task) -> Turn | None:
     turn_id = f"{task.id}-{task.step}"
     if task.note and task.state == "failed":
-        return task.note | {"parts": [{"text": errors.FAILURE_PREFIX + task.note_text}]}
+        first: Part = {"text": errors.FAILURE_PREFIX + task.note_text}
+        told: list[Part] = [first, *task.note["parts"][1:]]
+        return task.note | {"parts": told}
     if task.note and task.questions:
         form = next(iter(task.questions.values())).get("params", {}).get("requestedSchema")
         parts: list[Part] = [*task.note["parts"], {"data": {"requestedSchema": form}}]

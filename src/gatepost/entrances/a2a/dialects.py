@@ -12,6 +12,7 @@ from gatepost.entrances.http.request import Request
 from gatepost.entrances.jsonrpc import RpcError
 
 VIA = "a2a"
+_WITH_PATCH = re.compile(r"([0-9]+\.[0-9]+)\.[0-9]+")
 DIALECTS: dict[str, Dialect] = {"1.0": V1(), "0.3": V03(), "0.2": V03(), "0.1": V01()}
 # Where 0.3 and 0.1 share a method, 0.3 is the specification's default.
 BY_METHOD = {name: known for known in reversed(DIALECTS.values()) for name in known.methods}
@@ -20,7 +21,8 @@ BY_METHOD = {name: known for known in reversed(DIALECTS.values()) for name in kn
 def version_asked(request: Request) -> str | None:
     """`A2A-Version` without its patch number, from the header or the query."""
     text = request.headers.get("a2a-version") or request.query("A2A-Version")
-    return re.sub(r"^([0-9]+\.[0-9]+)\.[0-9]+$", r"\1", text) if text else None
+    patched = text and _WITH_PATCH.fullmatch(text)
+    return patched[1] if patched else text
 
 
 def require_served(version: str, served: list[str]) -> None:

@@ -8,7 +8,8 @@ NOTICE_LEAVING_S = 0.05  # most quicker calls are spared the cost of listening f
 
 
 class Intake:
-    def __init__(self, max_body_bytes: int) -> None:
+    def __init__(self, max_body_bytes: int, max_batch: int) -> None:
+        self.max_batch = max_batch
         self.max_body_bytes = max_body_bytes
         self.max_unfinished_bytes = BODIES_AT_ONCE * max_body_bytes
         self.unfinished_bytes = 0  # of bodies that have partly arrived

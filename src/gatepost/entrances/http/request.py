@@ -80,6 +80,10 @@ class Request:
         sent_as = self.headers.get("content-type", "")
         if sent_as not in _JSON and sent_as.partition(";")[0].strip().lower() not in _JSON:
             raise BadRequest(415, "not_json", "Send the header Content-Type: application/json.")
+        # Parsed whole, a long batch would take many times its size in memory.
+        if len(body) > SMALL_BYTES and json_text.items_at_start(body) > self._intake.max_batch:
+            message = f"A batch is over the limit of {self._intake.max_batch} messages."
+            raise BadRequest(400, "too_many", message)
         try:
             return json_text.loads(body)
         except json_text.JsonError as error:

@@ -1,5 +1,6 @@
 """The ASGI app: from a path to its handler, and from an escaped error to a reply."""
 
+import asyncio
 import re
 from collections.abc import Awaitable, Callable, Iterable, Iterator
 from functools import lru_cache
@@ -18,6 +19,7 @@ from gatepost.entrances.http.observing import Observer
 from gatepost.entrances.http.problems import problem, refusal_problem
 from gatepost.entrances.http.request import Request
 from gatepost.entrances.http.site import Site
+from gatepost.tasks.task import OUTCOME_UNKNOWN
 
 MAX_REMEMBERED_PATH = 200
 
@@ -38,12 +40,12 @@ class Routes:
         site: Site,
         door: Door,
         observer: Observer,
-        max_body_bytes: int,
+        intake: Intake,
     ) -> None:
         self._observer = observer
         self._site = site
         self._door = door
-        self._intake = Intake(max_body_bytes)
+        self._intake = intake
         by_path: dict[str, dict[str, Endpoint]] = {}
         for endpoint in endpoints:
             method, path = endpoint[:2]
@@ -57,8 +59,12 @@ class Routes:
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         request = Request(scope, receive, self._intake)
-        response = await self._observer.around(self._respond, request)
         try:
+            try:
+                response = await self._observer.around(self._respond, request)
+            except asyncio.CancelledError:  # by a server whose time to drain is up
+                await problem(self._door, 500, "failed", OUTCOME_UNKNOWN)(scope, receive, send)
+                raise
             await response(scope, request.left, send)
         finally:
             request.stop_listening()

@@ -95,6 +95,6 @@ class Peers:
         """It is a write to the store, which even a notification must not make without limit."""
         if not self.notices.shared:
             return
-        if wait_s := await self._limiter.hit(self._limit, ("passed on", counted_as(caller))):
+        if wait_s := await self._limiter.hit(self._limit, (counted_as(caller), "passed on")):
             raise Limited(f"Over the rate limit of {self._limit.text}", wait_s)
         await self.notices.send(topic, body, to)

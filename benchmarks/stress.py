@@ -1,0 +1,220 @@
+"""Gatepost under abuse, with its memory capped. A run that breaks a promise raises."""
+
+import argparse
+import base64
+import json
+import random
+import re
+import subprocess
+import tempfile
+import time
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager, suppress
+from dataclasses import replace
+from itertools import count, cycle
+from pathlib import Path
+
+import abuse
+import httpx2
+from contenders import enrol, rest
+from harness import NUMBER, enter_loopback, environment, gatepost, serving
+
+CAPPED = ["prlimit", f"--data={512 * 2**20}"]
+ADMIN = {"X-ADMIN-KEY": "a" * 32}
+POSTS = {
+    "stressed:service": [
+        *("/", "/mcp", "/mcp/message?sessionId=x", "/message:send", "/api/actions/add"),
+        "/console/sign-in",
+    ],
+    "vault serve": [
+        *("/api/admin/apps", "/api/client/register", "/api/client/token", "/api/admin/a2a"),
+        *("/api/client/a2a", "/api/broker/mcp", "/api/broker/connections/x"),
+    ],
+}
+
+
+def require(holds, promise):
+    if not holds:
+        raise SystemExit(f"BROKEN: {promise}")
+
+
+@contextmanager
+def capped(folder, app="stressed:service", **settings):
+    env = environment(folder, trusted_proxies="127.0.0.1", **settings)
+    env |= {"GATEPOST_VAULT_ADMIN_KEY": ADMIN["X-ADMIN-KEY"]} if app == "vault serve" else {}
+    with serving(app, folder, env, CAPPED) as server:
+        server.command = lambda *words, stdin=None: gatepost(env, *words, stdin=stdin)
+        yield server
+    require("Traceback" not in (log := server.log.read_text()), f"no fault is logged\n{log}")
+
+
+def peak_megabytes(server):
+    """Since the last time that this was asked."""
+    files = Path("/proc", str(server.process.pid))
+    peak = int(re.search(r"VmHWM:\s*(\d+)", (files / "status").read_text())[1]) * 1024 / 1e6
+    (files / "clear_refs").write_text("5")
+    return peak
+
+
+def with_key(server, action):
+    key = server.command("keys", "create", "bot", "--role=USER")
+    return replace(rest(action), headers={"Authorization": f"Bearer {key}"})
+
+
+def report(name, figures):
+    times = f"p50 {figures.p50_ms:.1f} ms, p99 {figures.p99_ms:.1f} ms"
+    print(f"  {name}: {figures.per_s:.0f} a second, {times}")
+
+
+def crowd(folder):
+    """1,000 open streams, 500 slow readers and 1,000 slow senders"""
+    clients = [abuse.stream, abuse.stream, abuse.slow_reader, abuse.slow_head, abuse.slow_body]
+    with capped(folder) as server:
+        request = with_key(server, "change")
+        report("four other connections, alone", server.load(request, 5, 4))
+        with abuse.crowd(server.port, clients * 500) as seen:
+            report("as the crowd arrives, stays and is dropped", server.load(request, 45, 4))
+        print(f"  at most {peak_megabytes(server):.0f} MB; {dict(seen)}")
+        require(seen["stream 200"] == 1000, "all the streams open, and stay open")
+
+
+def passwords(folder):
+    """Wrong passwords on 500 connections"""
+    with capped(folder) as server:
+        words = ["users", "add", "meg", "--role=USER", "--password-stdin"]
+        server.command(*words, stdin="the right one")
+        basic = {"Authorization": f"Basic {base64.b64encode(b'meg:the right one').decode()}"}
+        callers = {"key": with_key(server, "add"), "password": replace(rest("add"), headers=basic)}
+        for name, request in callers.items():
+            report(f"four connections with a {name}, alone", server.load(request, 5, 4))
+        with abuse.crowd(server.port, [abuse.guesser] * 500) as seen:
+            for name, request in callers.items():
+                report(f"with a {name}, in the flood", server.load(request, 15, 4))
+        print(f"  at most {peak_megabytes(server):.0f} MB; {dict(seen)}")
+        require(seen.keys() <= {"guess 401", "guess 429"}, "every guess is refused")
+
+
+def oversized(folder):
+    """Bodies past the limits, at every kind of path that takes one"""
+    call = json.dumps({"jsonrpc": "2.0", "id": 1, "method": "tools/list", "params": {}})
+    large = b" " * 50_000_000
+    bodies = {
+        "50 MB": large,
+        "50 MB in chunks": (b"10000\r\n%b\r\n" % large[:0x10000]) * 763 + b"0\r\n\r\n",
+        "nested 100,000 deep": b"[" * 100_000 + b"]" * 100_000,
+        "a batch of 14,000": f"[{','.join([call] * 14_000)}]".encode(),
+        "a batch of 300,000 {}": b"[%b{}]" % (b"{}," * 300_000),
+    }
+    costs = {name: [] for name in bodies}
+    for app, paths in POSTS.items():
+        with capped(folder, app) as server:
+            signed = ADMIN | enrol(server.http, ADMIN) if app == "vault serve" else abuse.somebody()
+            for path in paths:
+                server.http.post(path, json={}, headers=signed)  # what it imports at first use
+                for name, body in bodies.items():
+                    chunked = {"Transfer-Encoding": "chunked"} if "chunks" in name else None
+                    headers = signed | (chunked or {"Content-Length": len(body)})
+                    peak_megabytes(server)
+                    before, sent = server.megabytes, abuse.head("POST", path, headers) + body
+                    status, seconds = abuse.status_and_seconds(server.port, sent)
+                    costs[name].append((seconds, peak_megabytes(server) - before, status))
+                    require(400 <= status < 500, f"{name} is refused at {path}, not with {status}")
+    for name, each in costs.items():
+        seconds, megabytes, statuses = zip(*each, strict=True)
+        worst = f"at worst {max(seconds) * 1000:.0f} ms and {max(megabytes):.1f} MB"
+        print(f"  {name}: {worst}, on {len(each)} paths, with {sorted({*statuses})}")
+        require(max(seconds) < 1 and max(megabytes) <= 5, "it takes 1 s and 5 MB at most")
+
+
+def newcomers(folder):
+    """A million calls, each from a new address or a new signed-in caller"""
+    kinds = [{"X-Forwarded-For": "@IP@"}, {"X-Anybody": NUMBER}]
+    with capped(folder) as server:
+        calls, sizes = 0, {}
+        for headers in cycle(kinds):
+            calls += server.load(replace(rest("open_add"), headers=headers), 2).requests
+            sizes[calls // 100_000] = max(sizes.get(calls // 100_000, 0), server.megabytes)
+            if calls >= 1_000_000:
+                break
+    print(f"  MB by each 100,000: {', '.join(f'{sizes[step]:.0f}' for step in range(10))}")
+    require(sizes[9] <= sizes[4] * 1.05, "memory is flat over the second half")
+
+
+def kills(folder):
+    """100 rounds of kill -9, while 16 clients store secrets"""
+    names, acknowledged, chance = [f"s{number}" for number in range(16)], set(), random.Random(1)
+    versions, token = dict.fromkeys(names, 0), None
+
+    def keep_storing(server, name):
+        with suppress(httpx2.TransportError):
+            for version in count(versions[name] + 1):
+                body = {"secretValue": f"{name} {version}", "expectedVersion": version - 1}
+                path = f"/api/admin/apps/pay/secrets/{name}"
+                server.http.put(path, json=body, headers=ADMIN).raise_for_status()
+                acknowledged.add((name, version))
+                versions[name] = version
+
+    for turn in range(101):
+        with capped(folder, "vault serve") as server, ThreadPoolExecutor(len(names)) as pool:
+            token = token or enrol(server.http, ADMIN)
+            for name in names:
+                found = server.http.get(f"/api/secrets/pay?name={name}", headers=token).json()
+                version = found.get("version", 0)
+                require(version >= versions[name], f"{name} keeps version {versions[name]}")
+                require(not version or found["secretValue"] == f"{name} {version}", "it is whole")
+                versions[name] = version
+            if turn < 100:
+                storing = [pool.submit(keep_storing, server, name) for name in names]
+                time.sleep(chance.uniform(0.1, 0.6))
+                server.process.kill()
+                for each in storing:
+                    each.result()
+    listed = server.command("audit", "list", "--json", "--outcome=started")
+    calls = [each["arguments"] for each in json.loads(listed) if each["action"] == "putSecret"]
+    recorded = {(call["name"], call["expectedVersion"] + 1) for call in calls}
+    require(acknowledged and acknowledged <= recorded, "every acknowledged change has its record")
+    print(f"  {len(acknowledged)} acknowledged, none lost or unrecorded")
+    print(f"  {server.command('audit', 'verify')}")
+
+
+def full_disk(folder):
+    """A disk that fills up, and is cleared"""
+    (disk := Path(folder, "disk")).mkdir()
+    subprocess.run(["mount", "-t", "tmpfs", "-o", "size=16m", "small", disk], check=True)
+    try:
+        with capped(folder, data=disk / "data") as server:
+
+            def call(action="enter", **arguments):
+                return server.http.post(f"/api/actions/{action}", json=arguments)
+
+            with suppress(OSError):
+                (disk / "filling").write_bytes(bytes(32 * 2**20))
+            statuses = [call().status_code for _ in range(1000)]
+            require({*statuses} <= {200, 503} and statuses[-1] == 503, "changes get 503")
+            require(call("open_add", a=1, b=2).status_code == 503, "reads get 503")
+            require(server.http.get("/readyz").status_code == 503, "it says that it is not ready")
+            (disk / "filling").unlink()
+            require(call().json() == {"result": statuses.count(200) + 1}, "no refused call ran")
+            server.http.get("/readyz").raise_for_status()
+            print(f"  {statuses.count(503)} refused, none of them run; the next one served")
+        print(f"  {server.command('audit', 'verify')}")
+    finally:
+        subprocess.run(["umount", disk], check=True)
+
+
+def main():
+    runs = {run.__name__: run for run in (crowd, passwords, oversized, newcomers, kills, full_disk)}
+    parser = argparse.ArgumentParser(prog="benchmarks/run stress", description=__doc__)
+    parser.add_argument("only", nargs="*", help=f"some of: {', '.join(runs)}")
+    wanted = parser.parse_args().only or runs
+    if unknown := {*wanted} - runs.keys():
+        parser.error(f"there is no run {unknown.pop()!r}. Choose from: {', '.join(runs)}")
+    enter_loopback()
+    for name in wanted:
+        print(runs[name].__doc__, flush=True)
+        with tempfile.TemporaryDirectory() as folder:
+            runs[name](folder)
+
+
+if __name__ == "__main__":
+    main()
