@@ -160,3 +160,16 @@ def test_no_shared_cache_may_keep_a_listing(http, path, caller):
     headers = http.get(path, headers=CALLERS[caller]).headers
     assert "private" in headers["Cache-Control"]
     assert {"Authorization", "X-API-Key", "A2A-Version"} == set(headers["Vary"].split(", "))
+
+
+@pytest.mark.parametrize("entrance", ENTRANCES)
+def test_a_rules_advice_reaches_the_caller_on_every_entrance(start, entrance):
+    service = Service("Advised", sign_in=TOKENS)
+
+    @service.action(allow=check(lambda amount: amount < 9, advice="Ask for less."))
+    async def spend(amount: int) -> None: ...
+
+    reply = wire.call(start(service), entrance, "spend", {"amount": 9}, as_("meg"))
+    assert "Ask for less." in reply.text
+    if entrance.startswith("a2a"):
+        assert wire.note_of(wire.task_of(reply)) == "Processing failed: Access Denied"

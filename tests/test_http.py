@@ -61,7 +61,8 @@ def test_a_bad_body_is_refused_with_the_cause(start, service, runs, path, body, 
     assert (response.status_code, runs) == (status, [])
     assert words in response.text
     if "/api/" not in path:
-        assert response.json()["error"]["code"] == (-32700 if status == 400 else -32600)
+        unreadable = status == 400 and "batch" not in response.text
+        assert response.json()["error"]["code"] == (-32700 if unreadable else -32600)
 
 
 def test_a_body_at_the_limits_or_from_a_windows_editor_is_taken(start, service):

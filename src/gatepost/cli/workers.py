@@ -42,6 +42,8 @@ def supervise(serve: Serve, count: int) -> None:
                 process.terminate()
             for process in running:
                 process.join()
+            if os.environ[_METRICS_FOLDER] == folder:
+                del os.environ[_METRICS_FOLDER]
 
 
 def _replace_one(serve: Serve, running: list[BaseProcess]) -> None:

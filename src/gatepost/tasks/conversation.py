@@ -88,6 +88,8 @@ class Conversations:
             permit = await self.gate.clear(visit, proposal)
         except Denied as denied:
             return await self._deny(task(), denied)
+        except Unconfirmed as doubt:  # its arguments were a sentence
+            return await self._ask(task(), confirmation(doubt))
         action = permit.action
         if action.takes_time or permit.needs_approval or not (sending.wait and action.read_only):
             return await self._start(permit, task(), sending)
