@@ -117,9 +117,17 @@ def test_calls_are_refused_while_records_cannot_be_written(
 
     sql("ALTER TABLE away RENAME TO audit_chains")
     assert http.get("/readyz").status_code == 200
-    assert [record["action"] for record in records()] == ["rate"]
+    assert [record["action"] for record in records()] == ["rate", "audit write"]
     assert wire.call(http, "rest", "pay", {"account": "meg"}, MEG).status_code == 200
     gatepost("audit", "verify")
+
+
+def test_refusals_go_on_though_no_record_of_a_call_is_waiting(start, service, entered):
+    http = start(service)
+    sql("ALTER TABLE audit_chains RENAME TO away")
+    assert wire.call(http, "rest", "pay", {"account": "meg"}, MEG).status_code == 503
+    assert http.get("/readyz").status_code == 503
+    assert (wire.call(http, "rest", "rate").status_code, entered) == (503, [])
 
 
 def test_a_flood_of_refusals_becomes_a_count(start, stack, service, records):

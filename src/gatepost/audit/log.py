@@ -12,6 +12,7 @@ from sqlalchemy import Connection, select, text
 from gatepost.audit.chain import FIELDS, ORIGIN, Chains, Link
 from gatepost.audit.record import Record, record_of
 from gatepost.audit.repeats import Repeats
+from gatepost.core.caller import Caller
 from gatepost.core.events import Event
 from gatepost.core.faults import logger
 from gatepost.core.outcomes import Unavailable
@@ -21,6 +22,7 @@ from gatepost.store.writer import PATIENCE_S
 
 MAX_HELD_RECORDS = 10_000  # kept in memory while the store cannot be written
 
+_OUTAGE = Event("failed", Caller(), "server", "audit write", "calls were refused until it worked")
 _COLUMNS = (*FIELDS, "mac")
 _ADVANCE = Statement(
     text(
@@ -143,10 +145,13 @@ class AuditLog:
         elif not isinstance(error, Unavailable):
             logger.error("Cannot write the audit log: %s", cause_of(error))
         with self._lock:
+            began_failing = error is not None and not self._failing
             self._sent, self._submitted, self._failing = None, False, error is not None
             if error is not None:
                 # Records of what did happen wait for the next try. Refused calls never started.
                 held = [r for index, r in enumerate(batch.records) if index not in batch.awaited]
+                # It also gives each try something to write: an empty one succeeds on a full disk.
+                held += [record_of(_OUTAGE)] if began_failing else []
                 self._open.records[:0] = held
                 self._open.awaited = {index + len(held) for index in self._open.awaited}
             if self._open.urgent or (self._open.records and error is None):
