@@ -73,7 +73,8 @@ def peer(request, factory):
     @contextmanager
     def start(folder):
         env = environment(folder) | {"OTEL_INSTRUMENTATION_A2A_SDK_ENABLED": "false"}
-        command = [sys.executable, "-m", "uvicorn", f"peer_{factory}", *_UVICORN.split()]
+        env["PEER"] = f"peer_{factory}"
+        command = [sys.executable, "-m", "uvicorn", "tuned:app", *_UVICORN.split()]
         with Server(command, folder, env) as server:
             yield server, _in_session(server, request)
 
