@@ -1,17 +1,15 @@
 """One connection to an upstream, through the official client."""
 
 import logging
-import os
-import threading
-from collections.abc import AsyncIterator, Callable, Iterable, Iterator
-from contextlib import AsyncExitStack, asynccontextmanager, contextmanager
+from collections.abc import AsyncIterator, Callable, Iterable
+from contextlib import AsyncExitStack, asynccontextmanager
 from contextvars import ContextVar
 from functools import partial
-from typing import Any, TextIO
+from typing import Any
 
 import anyio
 import httpx2
-from mcp import Client, MCPError, StdioServerParameters, stdio_client
+from mcp import Client, MCPError
 from mcp.client import Transport
 from mcp.client.sse import sse_client
 from mcp.client.streamable_http import streamable_http_client
@@ -20,11 +18,12 @@ from pydantic import ValidationError
 from gatepost.core.errors import GatepostError
 from gatepost.core.json_text import clip, printable
 from gatepost.guard.address import Address
+from gatepost.guard.child import child
+from gatepost.guard.messages import Skipped
 from gatepost.guard.pins import Listing
 
 START_S = 60  # npx may have to install it first
 MAX_PAGES = 200
-MAX_LINE = 2000
 METHOD_NOT_FOUND = -32601
 
 
@@ -41,7 +40,9 @@ async def connected(
 
     async def hear(message: object) -> None:
         if isinstance(message, ValidationError):
-            line = address.scrubbed(str(message.errors()[0]["input"]))
+            message = Skipped(message.errors()[0]["input"])
+        if isinstance(message, Skipped):
+            line = address.scrubbed(str(message))
             if line.strip():
                 shown = printable(clip(line, 200))
                 logger.warning("Upstream %s wrote a line that is not MCP, skipped: %s", name, shown)
@@ -110,12 +111,7 @@ async def _every_page(client: Client, member: str) -> list[Any]:
 
 async def _transport(name: str, address: Address, stack: AsyncExitStack) -> Transport:
     if address.command:
-        program, *arguments = address.command
-        cwd = os.fspath(address.cwd) if address.cwd else None
-        server = StdioServerParameters(
-            command=program, args=arguments, env={**address.env}, cwd=cwd
-        )
-        return stdio_client(server, stack.enter_context(_into_log(name, address)))
+        return child(name, address)
     # It follows no redirect, which would take the credentials along. Calls have time limits.
     http = partial(
         httpx2.AsyncClient, headers=address.headers, timeout=httpx2.Timeout(None, connect=10)
@@ -124,22 +120,6 @@ async def _transport(name: str, address: Address, stack: AsyncExitStack) -> Tran
     if address.is_sse:
         return sse_client(url, httpx_client_factory=lambda *_, **__: http())
     return streamable_http_client(url, http_client=await stack.enter_async_context(http()))
-
-
-@contextmanager
-def _into_log(name: str, address: Address) -> Iterator[TextIO]:
-    """A child's stderr, so that its lines are marked as its own and stay text."""
-
-    def relay(descriptor: int) -> None:
-        with open(descriptor, errors="replace") as lines:
-            while line := lines.readline(100 * MAX_LINE):
-                if said := printable(clip(address.scrubbed(line).rstrip(), MAX_LINE)):
-                    logger.warning("Upstream %s says: %s", name, said)
-
-    reading, writing = os.pipe()
-    threading.Thread(target=relay, args=(reading,), daemon=True).start()
-    with open(writing, "w") as stderr:
-        yield stderr
 
 
 def _is_not_about_an_upstream(record: logging.LogRecord) -> bool:

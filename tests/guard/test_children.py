@@ -1,0 +1,84 @@
+"""Upstreams on stdio that have children of their own, or write what they should not."""
+
+import json
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+from support import raw_server
+from support.processes import eventually, in_process
+from support.raw_server import LIMIT
+
+from gatepost.client import Client
+
+
+def file(*flags):
+    return f"""
+        [upstreams.raw]
+        command = {json.dumps([sys.executable, raw_server.__file__, *flags])}
+        timeout_s = 30
+        tools.act = {{ anyone = true }}
+        tools.typed = {{ anyone = true }}
+        tools.research = {{ anyone = true }}
+    """
+
+
+def act(http, **arguments):
+    return http.post("/api/actions/act", json=arguments)
+
+
+def helpers_alive():
+    def is_alive(pid):
+        state = subprocess.run(["ps", "-o", "stat=", "-p", pid], capture_output=True).stdout
+        return state.strip()[:1] not in (b"", b"Z")
+
+    return [*map(is_alive, Path("helpers").read_text().split())]
+
+
+def test_a_death_is_noticed_and_no_child_outlives_its_upstream(guard, stack, caplog):
+    http = guard(file("--helper"))
+    died = act(http, do="die")
+    assert (died.status_code, "stopped before it answered" in died.text) == (502, True)
+    eventually(lambda: act(http).is_success)
+    assert "Upstream raw failed: it exited with 3" in caplog.text
+    assert helpers_alive() == [False, True]
+    stack.close()
+    eventually(lambda: helpers_alive() == [False, False])
+
+
+@pytest.mark.parametrize("workers", [1, 2])
+def test_no_child_outlives_the_command(workers):
+    Path("guard.toml").write_text(file("--helper"))
+    with in_process("guard", "guard.toml", f"--workers={workers}") as server:
+        with Client(server.url) as client:
+            assert client.call("act") == "x"
+        assert helpers_alive() == [True] * workers
+    eventually(lambda: helpers_alive() == [False] * workers)
+
+
+@pytest.mark.parametrize(
+    ("do", "status", "cause"),
+    [("answer and die", 200, "it exited with 0"), ("close", 502, "it closed its stdout")],
+)
+def test_other_ways_to_go(guard, caplog, do, status, cause):
+    http = guard(file())
+    assert act(http, do=do).status_code == status
+    eventually(lambda: "Upstream raw is running again" in caplog.text)
+    assert f"Upstream raw failed: {cause}" in caplog.text
+
+
+def test_a_line_that_cannot_be_read_fails_its_own_call_alone(guard, caplog):
+    http = guard(file())
+    for id_last in (False, True):
+        for arguments, cause in [
+            ({"size": LIMIT}, "over the limit of 32 MiB"),
+            ({"half_a_character": True}, "Invalid JSON"),
+            ({"result": "planted"}, "not JSON-RPC"),
+        ]:
+            reply = act(http, id_last=id_last, **arguments)
+            assert (reply.status_code, cause in reply.text) == (502, True)
+    assert len(act(http, size=LIMIT - 200).json()["result"]) == LIMIT - 200
+    assert act(http, do="babble").is_success
+    assert "skipped: it is over the limit of 32 MiB" in caplog.text
+    assert ("Trying again" in caplog.text, "planted" in caplog.text) == (False, False)

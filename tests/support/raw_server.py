@@ -1,0 +1,64 @@
+"""An MCP server without an SDK, so that it can break the rules. Run, it serves stdio."""
+
+import json
+import os
+import signal
+import subprocess
+import sys
+from pathlib import Path
+
+LIMIT = 32 * 2**20
+PLAIN = {"inputSchema": {"type": "object", "additionalProperties": True}}
+COUNT = {"type": "object", "properties": {"count": {"type": "integer"}}}
+TOOLS = [
+    {"name": "act", **PLAIN},
+    {"name": "typed", "outputSchema": COUNT, **PLAIN},
+    {"name": "research", "execution": {"taskSupport": "required"}, **PLAIN},
+]
+
+
+def answer(request):
+    """A call's `result` is returned as it is, or else a text of `size`."""
+    params, head = request.get("params", {}), {"jsonrpc": "2.0", "id": request["id"]}
+    given = params.get("arguments") or {}
+    text = {"type": "text", "text": "x" * given.get("size", 1)}
+    result = {
+        "initialize": {
+            "protocolVersion": "2025-11-25",
+            "capabilities": {"tools": {}},
+            "serverInfo": {"name": "raw", "version": "1"},
+        },
+        "tools/list": {"tools": TOOLS},
+        "tools/call": given.get("result", {"content": [text]}),
+    }.get(request["method"])
+    if result is None:
+        return json.dumps(head | {"error": {"code": -32601, "message": "No such method"}})
+    if given.get("half_a_character"):
+        text["text"] = "\ud83d"
+    parts = [head, {"result": result}][:: -1 if given.get("id_last") else 1]
+    return json.dumps(parts[0] | parts[1])
+
+
+def start_helper():
+    """It holds this process's pipes, and does not heed SIGTERM."""
+    signal.signal(signal.SIGTERM, signal.SIG_IGN)
+    helper = subprocess.Popen([sys.executable, "-c", "import time; time.sleep(120)"])
+    with Path("helpers").open("a") as helpers:
+        helpers.write(f"{helper.pid}\n")
+    return helper
+
+
+if __name__ == "__main__":
+    helper = "--helper" in sys.argv and start_helper()
+    for request in map(json.loads, sys.stdin):
+        do = (request.get("params", {}).get("arguments") or {}).get("do")
+        if do == "die":
+            os._exit(3)
+        elif do == "close":
+            os.close(1)
+        elif "id" in request:
+            if do == "babble":
+                print("x" * (LIMIT + 1))
+            print(answer(request), flush=True)
+            if do == "answer and die":
+                os._exit(0)
