@@ -77,8 +77,22 @@ def test_a_line_that_cannot_be_read_fails_its_own_call_alone(guard, caplog):
             ({"result": "planted"}, "not JSON-RPC"),
         ]:
             reply = act(http, id_last=id_last, **arguments)
-            assert (reply.status_code, cause in reply.text) == (502, True)
+            assert (reply.status_code, "no usable answer" in reply.text) == (502, True)
+            assert cause in caplog.messages[-1]
     assert len(act(http, size=LIMIT - 200).json()["result"]) == LIMIT - 200
     assert act(http, do="babble").is_success
     assert "skipped: it is over the limit of 32 MiB" in caplog.text
     assert ("Trying again" in caplog.text, "planted" in caplog.text) == (False, False)
+
+
+def test_the_log_says_where_a_result_is_malformed_but_not_what_it_held(guard, caplog):
+    http = guard(file())
+    for tool, result, flaw in [
+        ("act", {"content": "planted"}, "content: Input should be a valid list"),
+        ("act", {"content": [{"type": "planted"}]}, "content.0"),
+        ("typed", {"content": []}, "did not return structured content"),
+        ("typed", {"content": [], "structuredContent": {"count": "planted"}}, "$.count does not"),
+    ]:
+        assert http.post(f"/api/actions/{tool}", json={"result": result}).status_code == 502
+        assert flaw in caplog.messages[-1]
+    assert "planted" not in caplog.text

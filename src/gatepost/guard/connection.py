@@ -2,17 +2,12 @@
 
 import logging
 from collections.abc import AsyncIterator, Callable, Iterable
-from contextlib import AsyncExitStack, asynccontextmanager
+from contextlib import asynccontextmanager
 from contextvars import ContextVar
-from functools import partial
 from typing import Any
 
 import anyio
-import httpx2
 from mcp import Client, MCPError
-from mcp.client import Transport
-from mcp.client.sse import sse_client
-from mcp.client.streamable_http import streamable_http_client
 from pydantic import ValidationError
 
 from gatepost.core.errors import GatepostError
@@ -21,6 +16,7 @@ from gatepost.guard.address import Address
 from gatepost.guard.child import child
 from gatepost.guard.messages import Skipped
 from gatepost.guard.pins import Listing
+from gatepost.guard.remote import remote
 
 START_S = 60  # npx may have to install it first
 MAX_PAGES = 200
@@ -51,11 +47,8 @@ async def connected(
 
     _in_upstream.set(True)
     with anyio.fail_after(START_S) as starting:
-        async with AsyncExitStack() as stack:
-            transport = await _transport(name, address, stack)
-            client = await stack.enter_async_context(
-                Client(transport, message_handler=hear, cache=None)
-            )
+        transport = (child if address.command else remote)(name, address)
+        async with Client(transport, message_handler=hear, cache=None) as client:
             starting.deadline = float("inf")
             yield client
 
@@ -75,24 +68,6 @@ async def listing(client: Client, kinds: Iterable[str]) -> Listing:
     return found
 
 
-def cause_of(error: BaseException, address: Address) -> str:
-    """For the operator."""
-    while isinstance(error, BaseExceptionGroup):
-        error = error.exceptions[0]
-    if isinstance(error, TimeoutError):
-        return "it does not answer"
-    if isinstance(error, OSError) and address.command:
-        return f"cannot run {address.command[0]!r}: {error.strerror}"
-    text = (
-        str(error).partition("\n")[0]
-        if isinstance(error, MCPError | GatepostError)
-        else repr(error)
-    )
-    if isinstance(error, MCPError) and error.__cause__:
-        text += f" ({error.__cause__!r})"
-    return printable(clip(address.scrubbed(text).rstrip("."), 300))
-
-
 async def _every_page(client: Client, member: str) -> list[Any]:
     items: list[Any] = []
     cursor = None
@@ -100,26 +75,15 @@ async def _every_page(client: Client, member: str) -> list[Any]:
         try:
             page = await getattr(client, f"list_{member}")(cursor=cursor)
         except MCPError as error:
-            if error.code == METHOD_NOT_FOUND:
+            # A proxy's 404 looks the same, and must not pass for a server that lost its tools.
+            promised = member == "tools" and client.server_capabilities.tools is not None
+            if error.code == METHOD_NOT_FOUND and not promised:
                 return items
             raise
         items += getattr(page, member)
         if not (cursor := page.next_cursor):
             return items
     raise GatepostError(f"its list of {member} is over the limit of {MAX_PAGES} pages")
-
-
-async def _transport(name: str, address: Address, stack: AsyncExitStack) -> Transport:
-    if address.command:
-        return child(name, address)
-    # It follows no redirect, which would take the credentials along. Calls have time limits.
-    http = partial(
-        httpx2.AsyncClient, headers=address.headers, timeout=httpx2.Timeout(None, connect=10)
-    )
-    url = address.url or ""
-    if address.is_sse:
-        return sse_client(url, httpx_client_factory=lambda *_, **__: http())
-    return streamable_http_client(url, http_client=await stack.enter_async_context(http()))
 
 
 def _is_not_about_an_upstream(record: logging.LogRecord) -> bool:

@@ -15,7 +15,8 @@ from gatepost.core import json_text
 from gatepost.core.errors import GatepostError
 from gatepost.core.json_text import clip, printable
 from gatepost.guard.address import Address, Mistake
-from gatepost.guard.connection import START_S, cause_of, connected, listing
+from gatepost.guard.causes import cause_of
+from gatepost.guard.connection import START_S, connected, listing
 from gatepost.guard.file import dotted, quoted
 from gatepost.guard.pins import Listing
 

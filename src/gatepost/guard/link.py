@@ -7,7 +7,7 @@ from contextlib import asynccontextmanager, suppress
 from typing import Any
 
 import anyio
-from mcp import Client, MCPError
+from mcp import Client
 from mcp.shared.dispatcher import ProgressFnT
 from mcp.shared.exceptions import ConnectionClosedError
 
@@ -15,8 +15,10 @@ from gatepost.core.errors import ActionError
 from gatepost.core.json_text import clip
 from gatepost.core.work import Work
 from gatepost.guard.address import Address
-from gatepost.guard.connection import cause_of, connected, listing, logger
+from gatepost.guard.causes import cause_of, flaw_in_answer, is_its_answer
+from gatepost.guard.connection import connected, listing, logger
 from gatepost.guard.pins import Listing
+from gatepost.guard.remote import Oversized
 
 CHECK_EVERY_S = 5
 CHECK_TIMEOUT_S = 10
@@ -89,13 +91,13 @@ class Link:
 
     def _failure(self, error: Exception) -> ActionError:
         if isinstance(error, ConnectionClosedError):
-            return self._error("stopped before it answered, so the outcome is unknown", 502)
-        if isinstance(error, MCPError):
-            return self._error(
-                f"answered: {clip(self.scrubbed(str(error)), 1000).rstrip('.')}", 502
-            )
-        # Only the kind, as the text may quote the call or its result.
-        logger.error("A call to upstream %s failed: %s", self._name, type(error).__name__)
+            if not isinstance(error.__cause__, Oversized):
+                return self._error("stopped before it answered, so the outcome is unknown", 502)
+        elif is_its_answer(error):
+            said = clip(self.scrubbed(str(error)), 1000).rstrip(".")
+            return self._error(f"answered: {said}", 502)
+        flaw = flaw_in_answer(error, self._address)
+        logger.error("Upstream %s gave no usable answer to a call: %s.", self._name, flaw)
         return self._error("gave no usable answer, so the outcome is unknown", 502)
 
     def _error(self, cause: str, status: int) -> ActionError:

@@ -1,0 +1,116 @@
+"""Upstreams with a URL that die, hang or answer with garbage."""
+
+import os
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+from support.processes import ROOT, eventually, free_port
+from support.raw_http import GARBAGE
+from support.raw_server import LIMIT
+from support.servers import listening
+from support.workshop import marks
+
+on_each_transport = pytest.mark.parametrize("path", ["mcp", "sse"])
+
+
+@pytest.fixture
+def port():
+    return free_port()
+
+
+@pytest.fixture
+def run(stack, port):
+    def run():
+        words = [sys.executable, "-m", "support.raw_http", str(port)]
+        process = subprocess.Popen(words, env=os.environ | {"PYTHONPATH": str(ROOT / "tests")})
+        stack.callback(process.wait)
+        stack.callback(process.kill)
+        eventually(lambda: listening(port))
+        return process
+
+    return run
+
+
+@pytest.fixture
+def guarded(guard, port):
+    return lambda path, timeout_s=30: guard(f"""
+        [upstreams.raw]
+        url = "http://127.0.0.1:{port}/{path}"
+        timeout_s = {timeout_s}
+        tools.act = {{ anyone = true }}
+    """)
+
+
+def act(http, **arguments):
+    return http.post("/api/actions/act", json=arguments)
+
+
+@on_each_transport
+@pytest.mark.parametrize(("do", "status"), [("die", 502), ("freeze", 504)])
+def test_one_that_dies_or_freezes_is_down_until_it_is_back(run, guarded, path, do, status):
+    server, http = run(), guarded(path, 2)
+    reply = act(http, do=do)
+    assert (reply.status_code, "outcome is unknown" in reply.text) == (status, True)
+    eventually(lambda: act(http).status_code == 503)
+    server.kill()
+    server.wait()
+    run()
+    eventually(lambda: act(http).is_success)
+    assert marks().count("tools/call") == 2
+
+
+@on_each_transport
+def test_a_session_that_hangs_is_replaced(run, guarded, path):
+    run()
+    http = guarded(path, 2)
+    assert act(http, do="wedge").status_code == 504
+    eventually(lambda: marks().count("initialize") == 2 and act(http).is_success)
+
+
+def test_garbage_fails_its_own_call_alone(run, guarded, caplog):
+    run()
+    http = guarded("mcp")
+    for do in GARBAGE:
+        reply = act(http, do=do)
+        assert (reply.status_code, "outcome is unknown" in reply.text) == (502, True), reply.text
+        assert "planted" not in reply.text
+        assert act(http).is_success
+    assert "answered with HTTP 502" in caplog.text
+    assert marks() == ["initialize", *["tools/call"] * 2 * len(GARBAGE)]
+
+
+def test_garbage_over_sse_fails_the_call_and_the_guard_reconnects(run, guarded):
+    run()
+    http = guarded("sse", 2)
+    for do in ("page", "bad gateway"):
+        reply = act(http, do=do)
+        assert (reply.status_code in (502, 504), "outcome is unknown" in reply.text) == (True, True)
+        eventually(lambda: act(http).is_success)
+
+
+@pytest.mark.parametrize(("path", "do"), [("mcp", ""), ("mcp", "stream"), ("sse", "")])
+def test_the_limit_on_a_message_is_the_same_everywhere(run, guarded, caplog, path, do):
+    run()
+    http = guarded(path)
+    assert len(act(http, do=do, size=LIMIT - 200).json()["result"]) == LIMIT - 200
+    assert act(http, do=do, size=LIMIT).status_code == 502
+    eventually(lambda: act(http).is_success)
+    assert "limit" in caplog.text
+
+
+@on_each_transport
+def test_a_refused_credential_is_named(run, guarded, caplog, path):
+    run()
+    Path("status").write_text("401")
+    assert act(guarded(path)).status_code == 503
+    assert "answered with HTTP 401. Check its headers" in caplog.text
+
+
+def test_a_proxys_404_is_an_outage_and_not_an_empty_list(run, guarded):
+    run()
+    http = guarded("mcp?stateless")
+    Path("status").write_text("404")
+    eventually(lambda: act(http).status_code == 503)
+    assert [action["name"] for action in http.get("/api/actions").json()["actions"]] == ["act"]
