@@ -13,6 +13,11 @@ from gatepost.store.storage import Storage
 
 class LiveGroup(Group):
     _storage: Storage
+    _warnings: list[str]  # about what is declared
+
+    @abstractmethod
+    def _require_startable(self) -> None:
+        """Raise what would keep it from starting here, without starting it."""
 
     @abstractmethod
     def _running(self, lists_changed: Callable[[], None]) -> AbstractAsyncContextManager[None]:

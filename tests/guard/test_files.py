@@ -115,3 +115,51 @@ def test_a_configuration_that_cannot_be_read(gatepost, content, words):
     Path("config.json").write_bytes(content)
     assert words in gatepost("guard", "init", "config.json", code=1).stderr
     assert not Path("guard.toml").exists()
+
+
+@pytest.mark.parametrize(
+    ("lines", "finding"),
+    [
+        ('command = ["true"]', None),
+        ('command = ["./run"]\ncwd = "bin"', None),
+        ('command = ["run"]\nenv.PATH = "${SET}"', None),
+        ('command = ["true"]\nenv.A = "${UNSET}"', "env.A: it needs the variable 'UNSET'"),
+        ('url = "http://127.0.0.1:1/${UNSET}"', "url: it needs the variable 'UNSET'"),
+        ('command = ["true"]\nenv.A = "${vault:a}"', "env.A: it needs the variable 'GATEPOST_"),
+        ('command = ["run"]', "command: 'run' is not on the PATH"),
+        ('command = ["bin/text"]', "command: /"),
+        ('command = ["true"]\ncwd = "gone"', "cwd: there is no folder"),
+    ],
+)
+def test_the_check_finds_what_keeps_each_upstream_from_starting(
+    gatepost, monkeypatch, lines, finding
+):
+    monkeypatch.setenv("SET", "bin")
+    Path("conf/bin").mkdir(parents=True)
+    Path("conf/bin/run").touch(0o700)
+    Path("conf/bin/text").touch()
+    tables = [f"[upstreams.{name}]\n{lines}\ntools.{name}.signed_in = true\n" for name in "ab"]
+    Path("conf/guard.toml").write_text("".join(tables) + '[upstreams.unused]\ncommand = ["run"]')
+    report = gatepost("check", "conf/guard.toml", code=1 if finding else 0).stdout
+    assert report.count("error  ") == (2 if finding else 0)
+    for name in "ab" if finding else "":
+        assert f"upstreams.{name}.{finding}" in report
+
+
+def test_a_missing_folder_is_not_blamed_on_the_program(guard, caplog):
+    guard(HEAD + 'cwd = "gone"\ntools.read.anyone = true')
+    assert f"cwd: there is no folder {Path('gone').absolute()}" in caplog.text
+    assert "cannot run" not in caplog.text
+
+
+def test_an_entry_that_forgets_who_may_call_is_named(guard, gatepost, caplog):
+    http = guard(f"""{HEAD}
+        tools.forgotten = {{ read_only = true, arguments.path.under = "public" }}
+        tools.listed = {{}}
+        tools.paused = {{ anyone = false, read_only = true }}
+    """)
+    assert wire.listed(http, "rest") == []
+    checked = gatepost("check", "guard.toml", "--strict", code=1).stdout
+    for said in (caplog.text, checked, gatepost("who-can", "guard.toml").stderr):
+        assert "upstreams.files.tools.forgotten in guard.toml has options but" in said
+        assert said.count("stays closed") == 1

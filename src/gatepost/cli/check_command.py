@@ -31,7 +31,8 @@ from gatepost.store.store import FILE_NAME, cannot_open, open_database
 EXPIRING = timedelta(days=14)
 MAX_SKEW_S = 2
 
-Check = Callable[[], Iterator[str]]  # yields warnings, and raises what would stop the service
+# It yields warnings, and raises or yields as an error what would keep the service from serving.
+Check = Callable[[], Iterator[str | GatepostError]]
 
 _POSTGRES = text("""
     SELECT current_setting('fsync') = 'off' OR current_setting('synchronous_commit') = 'off',
@@ -67,8 +68,8 @@ def command(app: str | None, strict: bool, **flags: object) -> None:
 def _run(name: str, check: Check) -> list[str]:
     found: list[tuple[str, str]] = []
     try:
-        for warning in check():
-            found.append(("warning", f": {warning}"))
+        for each in check():
+            found.append(("warning" if isinstance(each, str) else "error", f": {each}"))
     except GatepostError as error:
         found.append(("error", f": {error}"))
     for level, finding in found or [("ok", "")]:
@@ -76,14 +77,21 @@ def _run(name: str, check: Check) -> list[str]:
     return [level for level, _ in found]
 
 
-def _application(app: str) -> Iterator[str]:
-    actions = load_service(app)._actions.values()
+def _application(app: str) -> Iterator[str | GatepostError]:
+    service = load_service(app)
+    actions = service._actions.values()
     open_ones = [a.name for a in actions if a.rule == anyone and not (a.read_only or a.limit)]
     if open_ones:
         yield (
             f"Strangers may change state with no limit of its own: {', '.join(open_ones)}. Narrow "
             "the rule, or give read_only or limit."
         )
+    for group in service._live_groups:
+        yield from group._warnings
+        try:
+            group._require_startable()
+        except GatepostError as error:
+            yield error
 
 
 def _store(settings: Settings) -> Iterator[str]:

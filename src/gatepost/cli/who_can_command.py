@@ -11,6 +11,7 @@ from gatepost.cli.output import echo_json, echo_table
 from gatepost.cli.store_options import json_option
 from gatepost.core.access_table import AccessTable
 from gatepost.core.errors import GatepostError
+from gatepost.core.json_text import printable
 from gatepost.settings import load_settings
 
 
@@ -26,9 +27,11 @@ from gatepost.settings import load_settings
 def command(app: str, as_json: bool, file: Path | None) -> None:
     """Show who may call each of APP's actions."""
     issuer = load_settings().caller_is_issuer
-    table = AccessTable.of(
-        at_home(action, issuer) for action in load_service(app)._actions.values()
-    )
+    service = load_service(app)
+    table = AccessTable.of(at_home(action, issuer) for action in service._actions.values())
+    for group in service._live_groups:
+        for warning in group._warnings:
+            click.echo(printable(f"Warning: {warning}"), err=True)
     if as_json:
         echo_json(table.model_dump(exclude_none=True))
     elif file is None:

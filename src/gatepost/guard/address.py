@@ -2,6 +2,7 @@
 
 import os
 import re
+import shutil
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Literal
@@ -57,6 +58,27 @@ class Address:
             for variable in _VAULT if in_vault else [name]:
                 if not os.environ.get(variable):
                     raise Mistake(option, f"it needs the variable {variable!r}. Set that.")
+
+    def require_folder(self) -> None:
+        if self.cwd and not os.path.isdir(self.cwd):
+            raise Mistake("cwd", f"there is no folder {self.cwd}. Make it, or name another.")
+
+    def require_program(self) -> None:
+        """As the child would find it: from its own folder, and on its own PATH."""
+        path = self.env.get("PATH", os.environ.get("PATH", os.defpath))
+        if not self.command or "${vault:" in path:
+            return
+        program, cwd = self.command[0], self.cwd or "."
+        if "PATH" in self.env:
+            path = _REFERENCE.sub(lambda m: os.environ[m[2]].strip() if m[2] else "${", path)
+        folders = os.pathsep.join(os.path.join(cwd, each) for each in path.split(os.pathsep))
+        if os.path.dirname(program):
+            if not shutil.which(place := os.path.join(cwd, program)):
+                raise Mistake("command", f"{place} is missing or not executable. Check the path.")
+        elif not shutil.which(program, path=folders):
+            raise Mistake(
+                "command", f"{program!r} is not on the PATH. Install it, or give its full path."
+            )
 
     async def resolved(self) -> "Address":
         """With each `${NAME}` and `${vault:name}` as it is now."""

@@ -35,7 +35,7 @@ def cause_of(error: BaseException, address: Address) -> str:
     if isinstance(error, TimeoutError):
         text = "it does not answer"
     elif isinstance(error, OSError) and address.command:
-        text = f"cannot run {address.command[0]!r}: {error.strerror}"
+        text = f"cannot run {address.command[0]!r}: {error.strerror}. Check its command"
     elif isinstance(error, httpx2.HTTPStatusError):
         text = f"it answered with HTTP {error.response.status_code}. Check its url and headers"
     elif isinstance(error, ValidationError):

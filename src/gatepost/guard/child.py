@@ -38,6 +38,7 @@ _BROKEN = (anyio.BrokenResourceError, anyio.ClosedResourceError, OSError)
 async def child(name: str, address: Address) -> AsyncIterator[TransportStreams]:
     """If the process ends first, the body is cancelled and the error says how it ended."""
     program, *arguments = address.command or ()
+    address.require_folder()  # the system's error would not say which of the two is missing
     with _into_log(name, address) as stderr:
         if sys.platform == "win32":  # no process groups; the client's job object does their work
             server = StdioServerParameters(

@@ -24,6 +24,7 @@ from gatepost.settings import read_toml
 
 _Listed = BeforeValidator(lambda given: [given] if isinstance(given, str) else given)
 _Names = Annotated[list[str], _Listed, Field(min_length=1)]
+_WHO = ("anyone", "signed_in", "roles", "scopes", "caller_is")
 
 
 class _Table(BaseModel):
@@ -56,6 +57,11 @@ class _Entry(_Table):
         return self.anyone or self.is_restricted
 
     @property
+    def forgets_who(self) -> bool:
+        """An empty entry, or one that says `anyone = false`, is closed on purpose."""
+        return bool(self.model_fields_set) and self.model_fields_set.isdisjoint(_WHO)
+
+    @property
     def is_restricted(self) -> bool:
         return bool(self.signed_in or self.roles or self.scopes or self.caller_is)
 
@@ -80,11 +86,12 @@ class _Upstream(_Table):
     resources: dict[str, _Entry] = {}
     prompts: dict[str, _Entry] = {}
 
-    def opened(self) -> Iterator[tuple[str, str, _Entry]]:
+    def entries(self) -> Iterator[tuple[str, str, _Entry]]:
         for kind in ("tools", "resources", "prompts"):
-            yield from (
-                (kind, n, entry) for n, entry in getattr(self, kind).items() if entry.is_open
-            )
+            yield from ((kind, name, entry) for name, entry in getattr(self, kind).items())
+
+    def opened(self) -> Iterator[tuple[str, str, _Entry]]:
+        return ((kind, name, entry) for kind, name, entry in self.entries() if entry.is_open)
 
 
 class _File(_Table):
@@ -116,6 +123,12 @@ def create_guard(file: str | os.PathLike[str]) -> Service:
     )
     for key, table in given.upstreams.items():
         upstream = _upstream(path, key, table)
+        upstream._warnings += (
+            f"{dotted(['upstreams', key, kind, name])} in {path} has options but does not say who "
+            f"may call, so it stays closed. Add one of: {', '.join(_WHO)}."
+            for kind, name, entry in table.entries()
+            if entry.forgets_who
+        )
         for kind, name, entry in table.opened():
             with _at(path, "upstreams", key, kind, name):
                 options = _options(entry, path.parent)

@@ -4,8 +4,8 @@ import asyncio
 import difflib
 import os
 import re
-from collections.abc import AsyncIterator, Awaitable, Callable, Mapping, Sequence
-from contextlib import asynccontextmanager, suppress
+from collections.abc import AsyncIterator, Awaitable, Callable, Iterator, Mapping, Sequence
+from contextlib import asynccontextmanager, contextmanager, suppress
 from dataclasses import replace
 from typing import Any, Literal, TypedDict, Unpack
 
@@ -85,6 +85,7 @@ class Upstream(LiveGroup):
         self._address = Address(command, url, transport, variables, headers or {}, cwd)
         self._prefix, self._timeout_s = prefix, timeout_s
         self._storage = Storage(pins.STORAGE)
+        self._warnings = []
         self._opened: dict[Place, UpstreamSignature] = {}
         self._link: Link
         self._listed: Listing | None = None
@@ -132,19 +133,33 @@ class Upstream(LiveGroup):
     def _unseen(self) -> Closed:
         return Closed(f"The upstream {self.name!r} has not started. Try again later.", for_now=True)
 
+    def _require_startable(self) -> None:
+        if self._opened:
+            with self._naming_the_key():
+                self._address.require_variables()
+                self._address.require_folder()
+                self._address.require_program()
+
+    @contextmanager
+    def _naming_the_key(self) -> Iterator[None]:
+        try:
+            yield
+        except Mistake as mistake:
+            raise DefinitionError(f"upstreams.{self.name}.{mistake}") from None
+
     @asynccontextmanager
     async def _running(self, lists_changed: Callable[[], None]) -> AsyncIterator[None]:
         kinds, self._listed, self._mistake = {kind for kind, _ in self._opened}, None, None
         self._lists_changed = lists_changed
         self._link = Link(self.name, self._address, self._timeout_s, kinds, self._compare)
+        for warning in self._warnings:
+            logger.warning("%s", warning)
         if not kinds:  # so it is not even started
             self._link.tried.set()
             yield
             return
-        try:
+        with self._naming_the_key():
             self._address.require_variables()
-        except Mistake as mistake:
-            raise DefinitionError(f"upstreams.{self.name}.{mistake}") from None
         # Until it answers, callers see what is pinned, and their calls fail with the reason.
         pinned = (await pins.read(self._storage, self.name)).pinned
         for (kind, name), signature in self._opened.items():
