@@ -1,6 +1,8 @@
 """Logs, metrics, traces, TLS, and the review of a deployment."""
 
 import json
+import re
+import subprocess
 from pathlib import Path
 
 import httpx2
@@ -8,7 +10,7 @@ import pytest
 from prometheus_client.parser import text_string_to_metric_families
 from support import wire
 from support.certificates import certify
-from support.processes import ROOT, eventually, free_port, in_process
+from support.processes import GATEPOST, ROOT, eventually, free_port, in_process
 from support.wire import as_
 from support.workshop import make_service
 
@@ -168,3 +170,22 @@ def test_the_check_looks_at_postgresql_and_the_application(gatepost, configure, 
     report = gatepost("check", "support.workshop:service").stdout
     for finding in ("before it is on disk", "each replica admits", "config folder", "dawdle"):
         assert finding in report
+
+
+def test_workers_warn_only_of_variables_that_nothing_reads(configure):
+    configure(rate_limit="5/second", rate_limt="5/second", tools_key="k")
+    Path("guard.toml").write_text(
+        'upstreams.a = {command = ["true"], env = ["GATEPOST_TOOLS_KEY"]}'
+    )
+    with in_process("guard", "guard.toml", "--workers=2") as server:
+        unread = re.findall(r"(\S+) is not a setting", server.log.read_text())
+    assert unread == ["GATEPOST_RATE_LIMT"]
+
+
+def test_the_check_without_an_app_knows_the_vaults_settings(gatepost, configure):
+    Path("gatepost.toml").write_text("[vault]\nmcp = 'off'")
+    configure(vault_admin_key="k" * 32, vault_overlap_s=5, vault_overlap=5)
+    said = subprocess.check_output([*GATEPOST, "check"], text=True)  # in which no vault was made
+    assert re.findall(r"(\S+) is not a setting", said) == ["GATEPOST_VAULT_OVERLAP"]
+    configure(vault_overlap_s="soon")
+    assert "GATEPOST_VAULT_OVERLAP_S: Input should" in gatepost("check", code=1).stdout

@@ -6,7 +6,7 @@ import ipaddress
 import os
 import re
 import tomllib
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from pathlib import Path
 from typing import Annotated, Any, Literal, Self, TypeVar
 
@@ -37,6 +37,7 @@ _FOR_CLIENTS = (
     "API_KEY",
     "URL",
     "VAULT_URL",
+    "VAULT_ADMIN_KEY",
     "VAULT_APP_ID",
     "VAULT_CLIENT_SECRET",
 )
@@ -241,7 +242,14 @@ def unread_settings() -> list[str]:
     """Variables and tables that look like settings, but that nothing in this process has read."""
     variables = [name for name in os.environ if name.startswith(PREFIX)]
     tables = [f"[{name}]" for name, value in _read_file().items() if isinstance(value, dict)]
-    return sorted({*variables, *tables} - _looked_at)
+    # A worker is handed its settings, and does not read them itself.
+    own = {PREFIX + name.upper() for name in Settings.model_fields}
+    return sorted({*variables, *tables} - own - _looked_at)
+
+
+def note_as_read(variables: Iterable[str]) -> None:
+    """For variables that an application reads in a way of its own."""
+    _looked_at.update(variables)
 
 
 def _gather(

@@ -23,7 +23,7 @@ from gatepost.core.errors import GatepostError, needing_extra
 from gatepost.core.json_text import printable
 from gatepost.core.outcomes import Unavailable
 from gatepost.core.rules import anyone
-from gatepost.settings import Settings, load_settings
+from gatepost.settings import Settings, load_settings, read_settings
 from gatepost.store import master_key, migrate
 from gatepost.store.database import cause_of
 from gatepost.store.store import FILE_NAME, cannot_open, open_database
@@ -51,7 +51,7 @@ def command(app: str | None, strict: bool, **flags: object) -> None:
     settings = load_settings(**flags)
     checks: dict[str, Check | None] = {
         "application": partial(_application, app) if app else None,
-        "settings": partial(review.weaknesses, settings),
+        "settings": partial(_settings, settings, app),
         "store": partial(_store, settings),
         "redis": partial(_redis, settings.redis_url.get_secret_value())
         if settings.redis_url
@@ -92,6 +92,14 @@ def _application(app: str) -> Iterator[str | GatepostError]:
             group._require_startable()
         except GatepostError as error:
             yield error
+
+
+def _settings(settings: Settings, app: str | None) -> Iterator[str]:
+    if app is None:  # so the server may be the vault
+        from gatepost.vault.options import Options
+
+        read_settings(Options, "vault")
+    yield from review.weaknesses(settings)
 
 
 def _store(settings: Settings) -> Iterator[str]:

@@ -53,6 +53,10 @@ class Address:
         usual = "sse" if urlsplit(self.url or "").path.rstrip("/").endswith("/sse") else "http"
         return (self.transport or usual) == "sse"
 
+    @property
+    def variables(self) -> list[str]:
+        return [name for _, in_vault, name in self._references() if not in_vault]
+
     def require_variables(self) -> None:
         for option, in_vault, name in self._references():
             for variable in _VAULT if in_vault else [name]:

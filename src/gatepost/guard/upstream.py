@@ -21,6 +21,7 @@ from gatepost.guard.link import Link
 from gatepost.guard.pins import Listing, Place
 from gatepost.guard.signature import Definition, Unusable, UpstreamSignature
 from gatepost.hosting import LiveGroup
+from gatepost.settings import note_as_read
 
 START_WAIT_S = 15  # after which the service starts without it
 
@@ -83,6 +84,7 @@ class Upstream(LiveGroup):
             raise Mistake("timeout_s", "give a number of seconds above 0.")
         variables = env if isinstance(env, Mapping) else {key: f"${{{key}}}" for key in env}
         self._address = Address(command, url, transport, variables, headers or {}, cwd)
+        note_as_read(self._address.variables)
         self._prefix, self._timeout_s = prefix, timeout_s
         self._storage = Storage(pins.STORAGE)
         self._warnings = []
