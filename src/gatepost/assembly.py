@@ -65,6 +65,7 @@ class Blueprint(NamedTuple):
     setups: Sequence[Setup]
     deduplicate: bool
     changes: Changes
+    upstreams: Mapping[str, Callable[[], bool | None]]  # whether each is up
 
 
 class Assembly:
@@ -187,6 +188,9 @@ class Assembly:
     async def _read_gauges(self) -> None:
         self._metrics.streams.set(self._builder.streams.total)
         self._metrics.tasks.set(len(self._builder.runner.runs))
+        for name, is_up in self._blueprint.upstreams.items():
+            if (up := is_up()) is not None:
+                self._metrics.upstreams(name).set(up)
 
     async def _prune(self, days: int) -> None:
         await retention.prune(self._store, self._audit, now() - days * 86_400 * SECOND, "server")

@@ -16,6 +16,10 @@ class LiveGroup(Group):
     _warnings: list[str]  # about what is declared
 
     @abstractmethod
+    def _is_up(self) -> bool | None:
+        """Whether it takes calls. None if it has nothing to serve, and so is never started."""
+
+    @abstractmethod
     def _require_startable(self) -> None:
         """Raise what would keep it from starting here, without starting it."""
 

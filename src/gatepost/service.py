@@ -157,6 +157,7 @@ class Service(Declarer):
             self._setups,
             self._deduplicate,
             self._changes,
+            {group.name: group._is_up for group in self._live_groups},
         )
 
     async def _start(self) -> Application:

@@ -1,11 +1,14 @@
 """Upstreams that change, hang, die or never start."""
 
+import json
 import re
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
+import httpx2
+import pytest
 from support import wire
-from support.processes import eventually, free_port, in_thread
+from support.processes import eventually, free_port, in_process, in_thread
 from support.store import on_each_database
 from support.tool_server import make_server
 from support.workshop import marks
@@ -109,3 +112,32 @@ def test_one_that_is_down_at_the_start_joins_later(guard, stack, caplog, monkeyp
     stack.close()
     assert wire.listed(guard(text), "rest") == ["echo"]  # as it was pinned
     assert "planted" not in caplog.text
+
+
+@pytest.mark.parametrize("workers", [1, 2])
+def test_metrics_show_which_are_down_and_readiness_does_not(command, configure, stack, workers):
+    configure(metrics_public=True)
+    text = """
+        [upstreams.frail]
+        STDIO
+        tools.die.anyone = true
+        [upstreams.absent]
+        command = ["no-such-program"]
+        tools.echo.anyone = true
+        [upstreams.unused]
+        STDIO
+    """
+    Path("guard.toml").write_text(text.replace("STDIO", f"command = {json.dumps(command)}"))
+    server = stack.enter_context(in_process("guard", "guard.toml", f"--workers={workers}"))
+    http = stack.enter_context(httpx2.Client(base_url=server.url, timeout=30))
+
+    def up():
+        return dict(re.findall(r'upstream_up{upstream="(\w+)"} (\d)', http.get("/metrics").text))
+
+    eventually(lambda: up() == {"frail": "1", "absent": "0"})
+    Path("broken").touch()
+    http.post("/api/actions/die")
+    eventually(lambda: up() == {"frail": "0", "absent": "0"})
+    assert http.get("/readyz").status_code == 200
+    Path("broken").unlink()
+    eventually(lambda: up() == {"frail": "1", "absent": "0"})

@@ -48,6 +48,10 @@ class Link:
         self._timed_out = False
         self._failed = False
 
+    @property
+    def is_up(self) -> bool:
+        return self._client is not None
+
     @asynccontextmanager
     async def kept(self) -> AsyncIterator[None]:
         # Not the task's own cancel, which could cut short the ending of a child process.

@@ -135,6 +135,9 @@ class Upstream(LiveGroup):
     def _unseen(self) -> Closed:
         return Closed(f"The upstream {self.name!r} has not started. Try again later.", for_now=True)
 
+    def _is_up(self) -> bool | None:
+        return self._link.is_up if self._opened else None
+
     def _require_startable(self) -> None:
         if self._opened:
             with self._naming_the_key():

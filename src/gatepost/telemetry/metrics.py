@@ -40,6 +40,14 @@ class Metrics:
             ["action", "via", "outcome"],
             registry=registry,
         )
+        upstreams = Gauge(
+            "gatepost_upstream_up",
+            "1 if the guard is connected to the upstream, in every worker.",
+            ["upstream"],
+            registry=registry,
+            multiprocess_mode="livemin",
+        )
+        self.upstreams = cache(upstreams.labels)
         self.requests = cache(requests.labels)
         self.runs = cache(runs.labels)
         self.calls = cache(calls.labels)
