@@ -5,10 +5,12 @@ import socket
 import subprocess
 from datetime import date
 from decimal import Decimal
+from pathlib import Path
 
 import pytest
 from pydantic import SecretStr
-from support.processes import GATEPOST
+from support.certificates import certify
+from support.processes import GATEPOST, in_process
 from support.wire import TOKENS, rpc
 
 from gatepost import Caller, Service, anyone, password_source, role
@@ -175,3 +177,23 @@ def test_the_bridge_reports_what_keeps_it_from_the_service(url, nowhere):
         ([url, "meg", "wrong"], "Wrong name or password"),
     ]:
         assert cause in bridge(arguments[0], [rpc("ping")], *arguments[1:])[7]["error"]["message"]
+
+
+def test_a_failure_of_tls_comes_with_its_remedy(url, gatepost, monkeypatch):
+    certify()
+    Path("app.py").write_text("from gatepost import Service\nservice = Service('Empty')")
+    with in_process("serve", "app.py", "--tls-cert=cert.pem", "--tls-key=key.pem") as server:
+        plain = server.url.replace("https:", "http:")
+        for target, remedy in [
+            (server.url, "set SSL_CERT_FILE"),
+            (plain, "begin the URL with https://"),
+            (url.replace("http:", "https:"), "begin the URL with http://"),
+        ]:
+            bridged = bridge(target, [rpc("tools/list")])[7]["error"]["message"]
+            for said in (gatepost("list", target, code=1).stderr, bridged):
+                assert (remedy in said, "may not have run" in said) == (True, False)
+        with Client(plain) as client, pytest.raises(CallError, match=r"may not have run.*https://"):
+            client.call("ping")
+        monkeypatch.setenv("SSL_CERT_FILE", "cert.pem")
+        with Client(server.url) as client:
+            assert client.actions() == []

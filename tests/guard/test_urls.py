@@ -6,7 +6,8 @@ import sys
 from pathlib import Path
 
 import pytest
-from support.processes import ROOT, eventually, free_port
+from support.certificates import certify
+from support.processes import ROOT, eventually, free_port, in_process
 from support.raw_http import GARBAGE
 from support.raw_server import LIMIT
 from support.servers import listening
@@ -114,3 +115,11 @@ def test_a_proxys_404_is_an_outage_and_not_an_empty_list(run, guarded):
     Path("status").write_text("404")
     eventually(lambda: act(http).status_code == 503)
     assert [action["name"] for action in http.get("/api/actions").json()["actions"]] == ["act"]
+
+
+@on_each_transport
+def test_a_certificate_that_is_not_trusted_comes_with_its_remedy(guard, caplog, path):
+    certify()
+    with in_process("vault", "serve", "--tls-cert=cert.pem", "--tls-key=key.pem") as server:
+        guard(f'[upstreams.private]\nurl = "{server.url}/{path}"\ntools.act.anyone = true')
+    assert "set SSL_CERT_FILE" in caplog.text

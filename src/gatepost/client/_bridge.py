@@ -72,7 +72,8 @@ class Bridge:
             finally:
                 await response.aclose()
         except httpx2.HTTPError as error:
-            _fail(message, str(unreachable(request, error)))
+            is_call = message.get("method") in ("tools/call", "tasks/update", "tasks/cancel", None)
+            _fail(message, str(unreachable(request, error, is_call=is_call)))
             return
         if response.status_code == 404 and "Mcp-Session-Id" in headers:
             # A desktop client will not shake hands again, and the service needs no session.

@@ -55,7 +55,7 @@ class SyncSender:
         try:
             return self._http.send(request)
         except httpx2.HTTPError as error:
-            raise unreachable(request, error) from error
+            raise unreachable(request, error, is_call=request.method != "GET") from error
 
 
 class AsyncSender:
@@ -94,4 +94,4 @@ class AsyncSender:
         try:
             return await self._http.send(request)
         except httpx2.HTTPError as error:
-            raise unreachable(request, error) from error
+            raise unreachable(request, error, is_call=request.method != "GET") from error

@@ -1,5 +1,6 @@
 """The client's requests and replies, with no I/O, so that sync and async share them."""
 
+import ssl
 import uuid
 from collections.abc import Callable, Mapping
 from contextlib import suppress
@@ -126,13 +127,31 @@ def messaging(
     return Exchange("POST", "", body, _read_answer)
 
 
-def unreachable(request: httpx2.Request, error: httpx2.HTTPError) -> CallError:
+def unreachable(request: httpx2.Request, error: httpx2.HTTPError, *, is_call: bool) -> CallError:
+    """`is_call` is false for a request that only reads, which is safe to repeat."""
     if isinstance(error, httpx2.ConnectError | httpx2.ConnectTimeout):
-        remedy = "Check the URL, and that the server is running."
+        remedy = tls_remedy(error) or "Check the URL, and that the server is running."
     else:
-        remedy = "The call may or may not have run."
+        remedy = "The call may or may not have run." if is_call else "Try again."
+        # A TLS port hangs up on plain HTTP, just as a server that crashes would.
+        is_cut = isinstance(error, httpx2.RemoteProtocolError | httpx2.ReadError)
+        if is_cut and request.url.scheme == "http":
+            remedy += " If the server uses TLS, begin the URL with https://."
     cause = str(error) or type(error).__name__
     return CallError(f"No reply from {request.url} ({cause}). {remedy}", "unreachable")
+
+
+def tls_remedy(error: BaseException | None) -> str:
+    while error is not None and not isinstance(error, ssl.SSLError):
+        error = error.__cause__ or error.__context__
+    if isinstance(error, ssl.SSLWantReadError):  # only what the wait for a handshake was doing
+        return ""
+    if isinstance(error, ssl.SSLCertVerificationError):
+        return (
+            "Its certificate must be current and name the URL's host. If it is self-signed or from "
+            "a private CA, set SSL_CERT_FILE to that certificate's or CA's PEM file."
+        )
+    return "If the server does not use TLS, begin the URL with http://." if error else ""
 
 
 def encode(value: Any) -> bytes:

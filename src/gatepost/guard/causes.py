@@ -5,6 +5,7 @@ import jsonschema
 from mcp import MCPError
 from pydantic import ValidationError
 
+from gatepost.client._wire import tls_remedy
 from gatepost.core.errors import GatepostError
 from gatepost.core.json_text import clip, printable
 from gatepost.guard.address import Address
@@ -43,7 +44,7 @@ def cause_of(error: BaseException, address: Address) -> str:
     elif isinstance(error, MCPError | GatepostError | Oversized):
         text = str(error).partition("\n")[0]
     else:
-        text = repr(error)
+        text = f"{error!r}. {tls_remedy(error)}".rstrip()
     return _shown(text, address)
 
 
@@ -67,4 +68,4 @@ def _faults(error: ValidationError) -> str:
 
 
 def _shown(text: str, address: Address) -> str:
-    return printable(clip(address.scrubbed(text).rstrip("."), 300))
+    return printable(clip(address.scrubbed(text).rstrip("."), 400))
