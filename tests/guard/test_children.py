@@ -7,7 +7,7 @@ from pathlib import Path
 
 import pytest
 from support import raw_server
-from support.processes import eventually, in_process
+from support.processes import GATEPOST, eventually, in_process
 from support.raw_server import LIMIT
 
 from gatepost.client import Client
@@ -96,3 +96,14 @@ def test_the_log_says_where_a_result_is_malformed_but_not_what_it_held(guard, ca
         assert http.post(f"/api/actions/{tool}", json={"result": result}).status_code == 502
         assert flaw in caplog.messages[-1]
     assert "planted" not in caplog.text
+
+
+def test_stderr_is_shown_as_information():
+    command = ["sh", "-c", "echo No token. >&2"]
+    Path("guard.toml").write_text(f"[upstreams.a]\ncommand = {command}\ntools.a.anyone = true")
+    with in_process("guard", "guard.toml") as server:
+        eventually(lambda: "INFO Upstream a says: No token." in server.log.read_text())
+    servers = {"a": {"command": command[0], "args": command[1:]}}
+    Path("config.json").write_text(json.dumps({"mcpServers": servers}))
+    words = [*GATEPOST, "guard", "init", "config.json", "--output=-"]
+    assert "says: No token." in subprocess.run(words, capture_output=True, text=True).stderr

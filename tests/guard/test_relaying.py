@@ -126,6 +126,7 @@ async def test_the_official_client_gets_the_upstreams_own_answers(guard, key, wh
 
 
 def test_a_child_gets_only_its_own_variables(guard, vault, monkeypatch, configure, caplog):
+    caplog.set_level("INFO", "gatepost.guard")
     app = vault.enrol("guard")
     app.admin("PUT", "/secrets/github", secretValue="from-the-vault")
     configure(vault_url=vault.http.url, vault_app_id="guard", vault_client_secret=app.client_secret)

@@ -20,6 +20,7 @@ from gatepost.settings import load_settings
 from gatepost.store import Store
 from gatepost.store.files import create_private
 from gatepost.store.storage import Shelf, Transaction
+from gatepost.telemetry import logs
 
 if TYPE_CHECKING:  # the MCP client is slow to import
     from gatepost.guard.pins import Change
@@ -65,6 +66,7 @@ def init(config: Path | None, output: Path) -> None:
         raise GatepostError(f"{output} exists. Name a new file with --output.")
     folder = platformdirs.user_config_path("Claude", appauthor=False, roaming=True)
     servers = importing.read_servers(config or folder / "claude_desktop_config.json")
+    logs.configure("text")
     draft = asyncio.run(importing.draft(servers))
     if str(output) == "-":
         click.echo(draft.text, nl=False)

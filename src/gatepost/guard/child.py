@@ -142,7 +142,7 @@ def _into_log(name: str, address: Address) -> Iterator[TextIO]:
         with open(descriptor, errors="replace") as lines:
             while line := lines.readline(100 * MAX_LOG_LINE):
                 if said := printable(clip(address.scrubbed(line).rstrip(), MAX_LOG_LINE)):
-                    logger.warning("Upstream %s says: %s", name, said)
+                    logger.info("Upstream %s says: %s", name, said)
 
     reading, writing = os.pipe()
     threading.Thread(target=relay, args=(reading,), daemon=True).start()

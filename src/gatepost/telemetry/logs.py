@@ -58,6 +58,8 @@ def configure(log_format: str) -> None:
     handler.setFormatter(_Json() if as_json else plain)
     logging.basicConfig(handlers=[handler])
     logging.getLogger("uvicorn.error").addFilter(_is_no_cancellation)
+    if not (guard := logging.getLogger("gatepost.guard")).level:
+        guard.setLevel(logging.INFO)  # an upstream's stderr, which says why it will not start
     if as_json:
         logging.captureWarnings(True)
         logging.getLogger("gatepost").setLevel(logging.INFO)
