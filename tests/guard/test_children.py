@@ -6,7 +6,7 @@ import sys
 from pathlib import Path
 
 import pytest
-from support import raw_server
+from support import raw_server, wire
 from support.processes import GATEPOST, eventually, in_process
 from support.raw_server import LIMIT
 
@@ -107,3 +107,8 @@ def test_stderr_is_shown_as_information():
     Path("config.json").write_text(json.dumps({"mcpServers": servers}))
     words = [*GATEPOST, "guard", "init", "config.json", "--output=-"]
     assert "says: No token." in subprocess.run(words, capture_output=True, text=True).stderr
+
+
+def test_a_tool_that_requires_a_task_is_closed_with_the_reason(guard, caplog):
+    assert wire.listed(guard(file()), "rest") == ["act", "typed"]
+    assert "tools.research is closed. It can only be called as an MCP task" in caplog.text

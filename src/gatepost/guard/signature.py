@@ -40,6 +40,11 @@ class UpstreamSignature(Signature):
     def define(self, definition: Definition) -> None:
         if definition == self.definition:
             return
+        if definition.get("execution", {}).get("taskSupport") == "required":
+            raise Unusable(
+                "It can only be called as an MCP task, which the guard does not do. Remove its "
+                "entry, or have the upstream make taskSupport optional."
+            )
         schema = self._schema_in(definition)
         try:
             validator_for(schema, Draft202012Validator).check_schema(schema)
