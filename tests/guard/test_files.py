@@ -40,6 +40,11 @@ HEAD = '[upstreams.files]\ncommand = ["true"]\n'
         (HEAD + 'tools.read.arguments.path.undr = "/"', "Try: under"),
         (HEAD + 'prompts.p.approve_by = "A"', "prompts.p.approve_by in guard.toml: there is no"),
         (HEAD + 'env = ["UNSET"]\ntools.read.anyone = true', "upstreams.files.env.UNSET: it needs"),
+        (HEAD + "tools.fs.read = { anyone = true }", 'quote the name: tools."fs.read".'),
+        (HEAD + "tools.fs.file.read.anyone = true", 'quote the name: tools."fs.file.read".'),
+        (HEAD + "prompts.user.name = {}", 'quote the name: prompts."user.name".'),
+        ('[upstreams.a.b]\ncommand = ["true"]', 'quote the name: upstreams."a.b".'),
+        (HEAD + 'tools.read.argument.path.under = "/"', "Try: arguments.\n"),
         (HEAD + 'cwd = "C:\\Users"', "not valid TOML"),
     ],
 )
@@ -163,3 +168,12 @@ def test_an_entry_that_forgets_who_may_call_is_named(guard, gatepost, caplog):
     for said in (caplog.text, checked, gatepost("who-can", "guard.toml").stderr):
         assert "upstreams.files.tools.forgotten in guard.toml has options but" in said
         assert said.count("stays closed") == 1
+
+
+def test_long_names_and_conditions_on_lists_read_well(gatepost):
+    rule = '{ signed_in = true, arguments.paths.under = "/srv/a/folder/with/quite/a/long/name" }'
+    lines = [f"tools.{'long_' * 10} = {rule}", 'tools.a = { roles = "A", approve_by = "B" }']
+    Path("guard.toml").write_text(HEAD + "\n".join(lines))
+    headings, long, short = gatepost("who-can", "guard.toml").stdout.splitlines()
+    assert long.index("if paths is absolute and under /srv") == headings.index("(signed in)")
+    assert short.index("by one who") == headings.index("approval")

@@ -58,6 +58,10 @@ def test_a_new_or_changed_tool_is_closed_until_accepted(guard, gatepost, key, st
     assert re.search(r'^-.*"Say it back."', shown, re.M)
     assert ("id_rsa" in shown, "newcomer is new" in shown, "\x1b" in shown) == (True, True, False)
 
+    assert gatepost("guard", "changes", "guard.toml").stdout == shown
+    Path("other.toml").write_text('upstreams.other.command = ["true"]')
+    assert "No change" in gatepost("guard", "changes", "other.toml").stdout
+    assert "not its file" in gatepost("guard", "accept", "guard.toml", "tools", code=1).stderr
     gatepost("guard", "accept", "tools", stdin="n", code=1)
     assert "No change of 'ecko'" in gatepost("guard", "accept", "tools", "ecko", code=1).stderr
     gatepost("guard", "accept", "tools", "echo", "--yes")

@@ -87,11 +87,18 @@ def init(config: Path | None, output: Path) -> None:
 
 
 @command.command()
+@click.argument("file", type=_FILE, required=False)
 @data_option
-def changes(data: Path | None) -> None:
-    """Show the definitions that are new or have changed, and so are closed."""
+def changes(file: Path | None, data: Path | None) -> None:
+    """Show the definitions that are new or have changed, and so are closed.
+
+    With FILE, only those of its upstreams.
+    """
+    from gatepost.guard import create_guard
+
+    named = file and {group.name for group in create_guard(file)._live_groups}
     with open_store(data, must_exist=True) as store:
-        if not _show(_pending(store)):
+        if not _show([each for each in _pending(store) if not named or each.upstream in named]):
             click.echo("No change is waiting.")
 
 
@@ -106,6 +113,11 @@ def accept(upstream: str, names: tuple[str, ...], yes: bool, data: Path | None) 
 
     with open_store(data, must_exist=True) as store:
         found = [each for each in _pending(store) if each.upstream == upstream]
+        if not found and upstream.endswith(".toml"):
+            raise GatepostError(
+                f"Name an upstream, and not its file. `gatepost guard changes {upstream}` shows "
+                "which have changes."
+            )
         for name in {*names} - {each.name for each in found} if found else [upstream]:
             raise GatepostError(f"No change of {name!r} is waiting. See `gatepost guard changes`.")
         chosen = [each for each in found if each.name in names or not names]

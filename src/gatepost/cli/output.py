@@ -33,6 +33,8 @@ def echo_table(
         click.echo(if_empty, err=True)
         return
     lines.insert(0, [printable(heading) if as_given else heading.upper() for heading in headings])
-    widths = [min(40, max(map(len, column))) for column in zip(*lines, strict=True)]
+    widths = [max(map(len, column)) for column in zip(*lines, strict=True)]
+    if not as_given:  # a caller's long text must not push every other row off the screen
+        widths = [min(40, width) for width in widths]
     for line in lines:
         click.echo("  ".join(map(str.ljust, line, widths)).rstrip())

@@ -26,7 +26,8 @@ def path_under(argument: str, *folders: str | os.PathLike[str]) -> Rule:
         real = Path(os.path.realpath(value))
         return any(real.is_relative_to(os.path.realpath(root)) for root in roots)
 
-    return _each(argument, f"an absolute path under {' or '.join(map(str, roots))}", is_inside)
+    # Worded to fit both a path and a list of them.
+    return _each(argument, f"absolute and under {' or '.join(map(str, roots))}", is_inside)
 
 
 def one_of(argument: str, allowed: Sequence[object]) -> Rule:

@@ -201,17 +201,34 @@ def _first_fault(error: ValidationError) -> tuple[str, str]:
     fault = min(error.errors(), key=lambda fault: fault["type"] != "extra_forbidden")
     # A union's branches are in the location too.
     keys = [key for key in fault["loc"] if not re.match(r"(dict|list|literal)\[|bool$", str(key))]
+    hint = _on_dots(keys, fault["input"])
     if fault["type"] == "extra_forbidden":
         table = _Entry if len(keys) == 5 and keys[2] != "tools" else _TABLES[len(keys) - 1]
         known = (
             difflib.get_close_matches(str(keys[-1]), table.model_fields, 1) or table.model_fields
         )
-        return dotted(keys), f"there is no such key. Try: {', '.join(known)}."
+        return dotted(keys), f"there is no such key. Try: {', '.join(known)}.{hint}"
     if fault["type"] == "missing":
         return dotted(keys), "it is missing. Begin with a line such as [upstreams.files]."
     if fault["type"] == "model_type":
         return dotted(keys), 'write a table, such as { roles = ["ADMIN"] }.'
-    return dotted(keys), f"{fault['msg']}."
+    return dotted(keys), f"{fault['msg']}.{hint}"
+
+
+def _on_dots(keys: Sequence[object], given: object) -> str:
+    """TOML reads `tools.a.b = {}` as the tool `a` with a table under its key `b`."""
+    if len(keys) not in (3, 5) or not isinstance(given, dict):
+        return ""
+    known, parts = _TABLES[len(keys) - 1].model_fields, [*keys[-2:]]
+    while len(given) == 1:
+        [(key, inner)] = given.items()
+        if key in known or not isinstance(inner, dict):
+            break
+        parts, given = [*parts, key], inner
+    if not given.keys() <= known.keys():
+        return ""
+    whole = dotted([keys[-3], ".".join(map(str, parts))])
+    return f" If the dot is part of a name, quote the name: {whole}."
 
 
 @contextmanager
