@@ -5,7 +5,9 @@ import sys
 import zipfile
 from pathlib import Path
 
+import pytest
 from starlette.testclient import TestClient
+from support.processes import free_port
 from support.store import sql
 from support.vault import ADMIN_KEY, Vault
 
@@ -109,3 +111,19 @@ def test_rotation_survives_being_killed_at_any_step(vault, gatepost, configure):
             break
     # It died both before and after the change, and at last ran to its end.
     assert (ended.returncode, 2 < len(wrapped) < step) == (0, True)
+
+
+@pytest.mark.parametrize(
+    ("url", "cause"),
+    [("mysql://db", "The argument URL: write"), ("postgres://127.0.0.1:{}/x", "Check its URL")],
+)
+def test_a_copy_to_a_bad_url_blames_the_argument(gatepost, url, cause):
+    gatepost("keys", "create", "bot")
+    error = gatepost("store", "copy", url.format(free_port()), code=1).stderr
+    assert (cause in error, "GATEPOST_" in error) == (True, False)
+
+
+def test_a_database_that_does_not_open_is_reported_once(gatepost, configure, caplog):
+    configure(database_url=f"postgres://127.0.0.1:{free_port()}/x")
+    assert "Cannot open the PostgreSQL database" in gatepost("audit", "list", code=1).stderr
+    assert caplog.messages == []

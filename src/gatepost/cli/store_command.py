@@ -9,7 +9,7 @@ from gatepost.audit.verifying import verify
 from gatepost.cli.store_options import data_option, open_store, opened
 from gatepost.core.errors import GatepostError
 from gatepost.identity.names import change
-from gatepost.settings import load_settings
+from gatepost.settings import Settings, check_settings, load_settings
 from gatepost.store import Store, backup, master_key
 from gatepost.store.copying import copy_store
 from gatepost.store.sqlite import Sqlite
@@ -60,6 +60,8 @@ def copy(url: str | None, data: Path | None) -> None:
 
     Stop the servers first: what they write afterwards stays behind.
     """
+    if url is not None:  # or its fault would be put down to a flag that does not exist
+        check_settings(Settings, {"database_url": (url, "The argument URL")})
     target = load_settings(data=data, database_url=url)
     if target.database_url is None:
         raise GatepostError("Name the database, as in postgresql://USER@HOST/NAME.")

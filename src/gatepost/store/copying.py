@@ -33,7 +33,7 @@ def copy_store(source: Store, target: Settings, report: Callable[[str, int], Non
                 last = select(func.max(tables.audit.c.id)).scalar_subquery()
                 new.execute(select(func.setval(func.pg_get_serial_sequence("audit", "id"), last)))
         except Unavailable as error:
-            raise cannot_open(target, error) from None
+            raise cannot_open(target, error, "its URL") from None
         except (DBAPIError, StatementError) as error:
             raise GatepostError(
                 f"PostgreSQL refused the copy: {cause_of(error)}. Nothing was changed."

@@ -68,6 +68,7 @@ class Database(ABC):
     def __init__(self, engine: Engine) -> None:
         self.engine = engine
         self._reads, self._writes = Outage("Reading the store"), Outage("Writing to the store")
+        self._has_opened = False  # until then, whoever is opening it reports a failure
 
     @contextmanager
     def transaction(self, *, alone: bool = True) -> Iterator[Connection]:
@@ -81,8 +82,10 @@ class Database(ABC):
                 self._begin_writing(connection, alone)
                 yield connection
         except _OUT_OF_ORDER as error:
-            self._writes.began(cause_of(error))
+            if self._has_opened:
+                self._writes.began(cause_of(error))
             raise Unavailable("The database cannot be written. Try again later.") from error
+        self._has_opened = True
         self._writes.ended()
 
     @contextmanager

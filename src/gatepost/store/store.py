@@ -39,15 +39,17 @@ def open_database(settings: Settings) -> Database:
     return Postgres(settings.database_url.get_secret_value())
 
 
-def cannot_open(settings: Settings, error: Exception) -> GatepostError:
+def cannot_open(
+    settings: Settings, error: Exception, source: str = "GATEPOST_DATABASE_URL"
+) -> GatepostError:
     if settings.database_url is None:
         return GatepostError(
             f"Cannot open {settings.data / FILE_NAME}: {cause_of(error)}. Check the file's "
             "permissions and the disk, or restore a backup."
         )
     return GatepostError(
-        f"Cannot open the PostgreSQL database: {cause_of(error)}. Check GATEPOST_DATABASE_URL, "
-        "that the server runs, and that the database exists and is this user's."
+        f"Cannot open the PostgreSQL database: {cause_of(error)}. Check {source}, that the server "
+        "runs, and that the database exists and is this user's."
     )
 
 
