@@ -91,32 +91,34 @@ def sweep(connections: Collection[Any], at_most: int) -> None:
 
 
 class _Corked:
-    """A transport that holds a write back until the next one, or until the loop comes round.
+    """A transport that holds short writes back until the loop comes round.
 
-    uvicorn writes a reply's head and body apart, which is two system calls and two packets.
+    uvicorn writes a reply's head and body apart, which is two system calls and two packets. Under
+    load it is also cheaper to work through all that is ready, and then to send all the replies.
     """
 
     def __init__(self, transport: asyncio.Transport, loop: asyncio.AbstractEventLoop) -> None:
         self._transport = transport
         self._loop = loop
-        self._held: bytes | None = None
+        self._held = b""
         self.is_closing = transport.is_closing
 
     def write(self, data: bytes) -> None:
-        held, self._held = self._held, None
-        if held is not None:
+        if len(self._held) + len(data) > _SLICE_BYTES:
+            held, self._held = self._held, b""
             self._transport.writelines((held, data))
-        else:
-            self._held = data
+            return
+        if not self._held:
             self._loop.call_soon(self._release)
+        self._held += data
 
     def close(self) -> None:
         self._release()
         self._transport.close()
 
     def _release(self) -> None:
-        held, self._held = self._held, None
-        if held is not None and not self.is_closing():
+        held, self._held = self._held, b""
+        if held and not self.is_closing():
             self._transport.write(held)
 
     def __getattr__(self, name: str) -> Any:
