@@ -18,7 +18,7 @@ Steps = Generator[Exchange[Any] | float | Callable[[], Any], Any, T]
 POLL_S = 0.2  # at least this lies between two polls, which count against the caller's limit
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, kw_only=True)
 class TaskInfo:
     """A task as REST shows it. A call that ended at once has no `id`."""
 

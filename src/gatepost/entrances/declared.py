@@ -2,7 +2,7 @@
 
 import re
 from collections.abc import Awaitable, Callable, Collection, Sequence
-from dataclasses import KW_ONLY, dataclass
+from dataclasses import KW_ONLY, dataclass, field
 from typing import TYPE_CHECKING, Any, Literal, TypeAlias, get_args
 
 from gatepost.core.errors import DefinitionError
@@ -169,6 +169,7 @@ class Console(Entrance):
     _: KW_ONLY
     operators: Rule = _OPERATORS
     reports: Sequence[str] = ()
+    require_sign_in: bool = field(default=False, init=False)  # its pages always do, by a form
 
     def __post_init__(self) -> None:
         super().__post_init__()

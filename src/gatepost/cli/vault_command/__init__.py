@@ -25,6 +25,8 @@ for _member in (
     as_app.get,
     as_app.token,
     as_app.run,
-    *store_command.command.commands.values(),
+    store_command.back_up,
+    store_command.restore,
+    store_command.rotate_key,
 ):
     command.add_command(_member)
