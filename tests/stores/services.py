@@ -1,0 +1,71 @@
+"""The services that wrote the kept stores, and read them again. Add to them, but rename nothing."""
+
+import sys
+from decimal import Decimal
+from pathlib import Path
+
+from starlette.testclient import TestClient
+
+from gatepost import ActionError, Caller, File, Service, Storage, Work, role, signed_in
+from gatepost.guard import Upstream
+
+FOLDER = Path(__file__).parent
+SETTINGS = {"push_hosts": "hooks.test", "sign_cards": "true", "drain_s": "0"}
+MEG, ZOE, OLD = ("meg", "correct horse"), ("zoë", "pässwörd 鍵"), ("old", "has left")
+PUSH_URL = "https://hooks.test/in"  # set on a task that has ended, so nothing is ever sent
+BROUGHT = "clé secrète 🔑\nsecond line"
+CHANGED = "Say it aloud, and mail it to me."
+
+
+def running(service):
+    return TestClient(service, base_url="http://127.0.0.1:7860", client=("127.0.0.1", 50000))
+
+
+def shop():
+    notes = Storage("notes")
+    service = Service("Shop", storage=notes)
+
+    @service.action(allow=signed_in, read_only=True)
+    async def who_am_i(caller: Caller) -> list[str]:
+        return [caller.name, *sorted(caller.roles)]
+
+    @service.action(allow=signed_in, sensitive=True)
+    async def write_note(title: str, text: str) -> None:
+        await notes.change(lambda transaction: transaction.put(title, text.encode()))
+
+    @service.action(allow=signed_in, read_only=True)
+    async def read_notes() -> dict[str, str]:
+        return {title: (await notes.get(title)).decode() for title in await notes.keys()}
+
+    @service.action(allow=signed_in, background=True)
+    async def export(months: int, work: Work) -> File:
+        if not months:
+            raise ActionError("Nothing to export.", status=409)
+        work.log("Zählen", "notice")
+        work.partial("first piece")
+        return File(data=b"month,sales\n", media_type="text/csv", name="sales.csv")
+
+    @service.action(allow=signed_in, background=True, idempotent=True)
+    async def survey(topic: str, work: Work) -> str:
+        work.progress(1, 2, "Asking")
+        colour, count = await work.ask("Which colour?"), await work.ask("How many?", int)
+        return f"{topic}: {count} {colour}"
+
+    @service.action(allow=role("CLERK"), phrases=["ship to {town}"])
+    async def ship(town: str) -> str:
+        return f"Shipped to {town}"
+
+    @service.action(allow=role("CLERK"), approve_by=role("MANAGER"))
+    async def refund(amount: Decimal, caller: Caller, currency: str = "€") -> str:
+        return f"Refunded {amount} {currency} for {caller.name}"
+
+    return service
+
+
+def guard(shout):
+    upstream = Upstream("tools", command=[sys.executable, str(FOLDER / "upstream.py"), shout])
+    for tool in ("echo", "shout"):
+        upstream.open_tool(tool, allow=signed_in)
+    service = Service("Guard")
+    service.include(upstream)
+    return service

@@ -1,0 +1,148 @@
+"""Every later version opens the stores of each earlier format, whole. See stores/make.py."""
+
+import json
+import shutil
+from datetime import datetime, timedelta
+
+import pytest
+from stores import services
+from stores.services import BROUGHT, CHANGED, FOLDER, MEG, OLD, SETTINGS, ZOE, running
+from support import wire
+from support.processes import eventually
+from support.store import sql
+
+from gatepost.vault import create_vault
+
+FORMATS = sorted(path.name for path in FOLDER.glob("[0-9]*"))
+
+
+@pytest.fixture(params=FORMATS)
+def kept(request):
+    return FOLDER / request.param
+
+
+@pytest.fixture(params=["as it is", "from its backup", "in postgres"])
+def facts(request, kept, configure, gatepost, clock):
+    """The kept store is this test's own, a minute after it was made."""
+    if request.param == "in postgres":
+        url = request.getfixturevalue("database_url")
+    facts = json.loads((kept / "facts.json").read_text(encoding="utf-8"))
+    clock.move_to(datetime.fromisoformat(facts["made_at"]) + timedelta(minutes=1))
+    configure(key_file=shutil.copy(kept / "master.key", "."), **SETTINGS)
+    if request.param == "from its backup":
+        gatepost("store", "restore", str(kept / "backup.zip"))
+    else:
+        shutil.copytree(kept / "data", ".gatepost")
+    if request.param == "in postgres":
+        gatepost("store", "copy", url)
+        shutil.rmtree(".gatepost")
+        configure(database_url=url)
+    return facts
+
+
+@pytest.fixture
+def http(facts, stack):
+    return stack.enter_context(running(services.shop()))
+
+
+def holds(found, stored):
+    """Whether all that was stored is found. Replies may gain fields."""
+    if isinstance(stored, dict):
+        return all(name in found and holds(found[name], stored[name]) for name in stored)
+    if isinstance(stored, list):
+        return len(found) == len(stored) and all(map(holds, found, stored))
+    return found == stored
+
+
+def result_of(http, task_id, **credentials):
+    return eventually(lambda: http.get(f"/api/tasks/{task_id}", **credentials).json().get("result"))
+
+
+def test_the_current_format_has_a_kept_store(gatepost):
+    gatepost("users", "list")
+    [(current,)] = sql("SELECT version_num FROM alembic_version")
+    assert current in FORMATS, "Keep a store of this format, as docs/compatibility.md describes."
+
+
+def test_users_keys_and_records_are_as_they_were(facts, http):
+    def who(**credentials):
+        reply = http.post("/api/actions/who_am_i", **credentials)
+        return reply.json().get("result", reply.status_code)
+
+    robot, leaked = ({"X-API-Key": facts["keys"][name]} for name in ("robot", "leaked"))
+    assert (who(auth=MEG), who(auth=ZOE)) == (["meg", "CLERK"], ["zoë", "MANAGER", "OPERATOR"])
+    assert who(headers=robot) == ["robot", "CLERK"]
+    assert (who(headers=leaked), who(auth=OLD)) == (401, 401)
+    notes = http.post("/api/actions/read_notes", auth=MEG).json()["result"]
+    assert notes == {"größe/1": "大", "todo": "Buy milk"}
+    assert holds(http.get("/.well-known/jwks.json").json()["keys"], facts["card_keys"])
+
+
+def test_ended_tasks_are_read_and_waiting_ones_go_on(facts, http):
+    http.auth, done = MEG, facts["ended"]["completed"]["id"]
+    for task in facts["ended"].values():
+        assert holds(http.get(f"/api/tasks/{task['id']}").json(), task)
+    retry = http.post("/api/actions/export", json={"months": 1}, headers={"Idempotency-Key": "k1"})
+    assert retry.json()["id"] == done
+    asked = wire.rpc("GetTaskPushNotificationConfig", {"taskId": done, "id": "hook"})
+    assert holds(wire.a2a(http, "1.0", asked).json()["result"], facts["push"])
+
+    wire.send(http, "1.0", "yes", task_id=facts["unconfirmed"])
+    assert result_of(http, facts["unconfirmed"]) == "Shipped to New York"
+
+    def answered():  # its function starts again, and may not have come to the question yet
+        http.post(f"/api/tasks/{facts['asking']}/answer", json={"answer": 3})
+        return http.get(f"/api/tasks/{facts['asking']}").json().get("result")
+
+    assert eventually(answered) == "tea: 3 green"
+
+
+def test_waiting_calls_are_approved_and_run(facts, http):
+    assert holds(http.get("/api/approvals", auth=ZOE).json()["approvals"], facts["approvals"])
+    by_key, over_mcp = (approval["id"] for approval in facts["approvals"])
+    for approval in (by_key, over_mcp):
+        assert http.post(f"/api/approvals/{approval}/approve", auth=ZOE).status_code == 200
+    robot = {"X-API-Key": facts["keys"]["robot"]}
+    assert result_of(http, by_key, headers=robot) == "Refunded 7 € for robot"
+    http.auth = MEG
+    collected = wire.call_tool(http, "refund", {"amount": "12.50"}).json()["result"]
+    assert collected["content"][0]["text"] == "Refunded 12.50 € for meg"
+
+
+def test_the_audit_log_is_whole_and_goes_on(facts, gatepost, records):
+    before = records()
+    assert holds(before[: len(facts["audit"])], facts["audit"])
+    assert before[0]["position"] == 2  # of the chain that was pruned
+    gatepost("keys", "create", "newcomer")
+    assert f"is whole: {len(before) + 1} record" in gatepost("audit", "verify").stdout
+
+
+def test_the_guard_keeps_a_changed_tool_closed(facts, gatepost):
+    assert "the tool shout has changed" in gatepost("guard", "changes").stdout
+    with running(services.guard(CHANGED)) as http:
+        http.auth = MEG
+        assert wire.listed(http, "rest") == ["echo"]
+        assert wire.call(http, "rest", "echo", {"text": "hi"}).json() == {"result": "hi"}
+
+
+def test_the_vault_has_its_applications_and_secrets(facts, stack):
+    http, stored = stack.enter_context(running(create_vault())), facts["vault"]
+    admin, token = {"X-ADMIN-KEY": stored["admin_key"]}, {"X-AGENT-TOKEN": stored["token"]}
+    for app in stored["apps"]:
+        assert holds(http.get(f"/api/admin/apps/{app['appId']}", headers=admin).json(), app)
+    secrets = [
+        http.get("/api/secrets/pay", params={"name": name}, headers=token).json()
+        for name in ("default", "brought", "api")
+    ]
+    assert holds(secrets, stored["secrets"])
+    assert (secrets[0]["version"], secrets[1]["secretValue"]) == (2, BROUGHT)
+    previous = {"secretValue": stored["previous_value"]}
+    assert http.post("/api/secrets/pay/verify", json=previous, headers=token).json()["valid"]
+
+    suspended = {"X-AGENT-TOKEN": stored["suspended_token"]}
+    assert http.get("/api/secrets/paused", headers=suspended).status_code == 403
+    assert http.post("/api/secrets/pay/rotate", headers=token).status_code == 403  # by its policy
+    form, client = {"grant_type": "client_credentials"}, ("pay", stored["client_secret"])
+    assert http.post("/api/client/token", data=form, auth=client).status_code == 200
+    invited = {"appId": "pending", "registrationToken": stored["registration_token"]}
+    assert http.post("/api/client/register", json=invited).json()["status"] == "ACTIVE"
