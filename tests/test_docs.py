@@ -14,7 +14,7 @@ from support.servers import listening
 
 from gatepost.settings import Settings
 
-PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+PAGES = [*sorted(ROOT.glob("*.md")), *sorted((ROOT / "docs").glob("*.md"))]
 SERVES = re.compile(r"gatepost (serve|demo|vault serve|guard \w+\.toml)|uvicorn ")
 
 
@@ -103,3 +103,8 @@ def test_links_lead_somewhere(page):
 def test_every_setting_is_in_the_reference():
     reference = (ROOT / "docs" / "reference.md").read_text(encoding="utf-8")
     assert [name for name in Settings.model_fields if f"`{name}`" not in reference] == []
+
+
+def test_the_changelog_has_this_version(gatepost):
+    version = gatepost("--version").stdout.split()[-1]
+    assert f"\n## {version}\n" in (ROOT / "CHANGELOG.md").read_text(encoding="utf-8")
