@@ -43,17 +43,8 @@ _WHEN = rf"(?:(?:{_SHIFTED}|{_ONE_DAY})(?: {_PART_OF_DAY})?(?: at {_CLOCK})?|{_P
 
 # Anything that says when: a day, a time, a period, or a span between two of those.
 WHEN = pattern(rf"{_WHEN}(?: (?:to|until|through|-) {_WHEN})?")
-VOCABULARY = [
-    *_WEEKDAYS,
-    "today",
-    "tomorrow",
-    "yesterday",
-    "week",
-    "month",
-    "quarter",
-    "last",
-    "next",
-]
+VOCABULARY = [*_WEEKDAYS, "today", "tomorrow", "yesterday"]
+VOCABULARY += ["week", "month", "quarter", "last", "next"]
 
 
 def is_date(text: str) -> bool:

@@ -47,6 +47,9 @@ FILLERS = _words(
     "reference ref"
 )
 
+EMPTY_WORDS = LIGHT_VERBS | FILLERS
+QUOTES = frozenset("\"'`*\u201c\u201d")
+
 _WHO = r"(?:i|we|(?:the |my |our |a )?(?:user|customer|client|caller))"
 POLITENESS = pattern(
     r"(?:i was |i am |i'm |just )?wondering (?:if|whether)(?: (?:you|i) (?:could|can|might|"
@@ -116,4 +119,4 @@ NO_VALUES = FUNCTION_WORDS | _words(
     "advance general total person time everything everyone anything something nothing somewhere "
     "anywhere everywhere soon"
 )
-COMMON_WORDS = FUNCTION_WORDS | LIGHT_VERBS | FILLERS
+COMMON_WORDS = FUNCTION_WORDS | EMPTY_WORDS

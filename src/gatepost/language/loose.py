@@ -1,6 +1,7 @@
 """Reading a sentence that has a phrase's main words in any order, or an action's keywords."""
 
-from collections.abc import Collection, Mapping
+from collections import Counter
+from collections.abc import Collection, Iterable, Mapping
 from functools import lru_cache
 from typing import NamedTuple
 
@@ -19,6 +20,10 @@ class Cover(NamedTuple):
     lacking: int = 0
     found: tuple[int, ...] = ()  # places, in the phrase's order
     needed: tuple[int | None, ...] = ()  # those of them that are not optional; None if lacking
+
+    @property
+    def has_first_word(self) -> bool:
+        return bool(self.needed) and self.needed[0] is not None
 
 
 class Candidate(NamedTuple):
@@ -43,30 +48,17 @@ def places_in(sentence: Sentence, clause: int | None = None) -> Places:
 
 
 def by_phrases(
-    sentence: Sentence,
-    places: Places,
-    book: Phrasebook,
-    weights: Mapping[str, float],
-    *,
-    strict: bool = False,
+    sentence: Sentence, places: Places, book: Phrasebook, weights: Mapping[str, float]
 ) -> Candidate | None:
-    named = tuple(name_words(book.action.name))
-    spelt_out = (
-        len({sentence.words[places[w]].start for w in named if w in places}) == 1 < len(named)
-    )
-    covers = [
-        cover_of(phrase, places)
-        for phrase in (*book.phrases, *[named] * (spelt_out and {*named} <= places.keys()))
-    ]
-    covers = [
-        c for c in covers if c.needed and c.needed[0] is not None and c.lacking <= (not strict)
-    ]
+    phrases, named = [*book.phrases], tuple(name_words(book.action.name))
+    # The action's name counts as a phrase if it is written as one word, as in "bookCar".
+    if named[1:] and {*named} <= places.keys():
+        phrases += [named] * (len({sentence.words[places[word]].start for word in named}) == 1)
+    covers = [cover_of(phrase, places) for phrase in phrases]
+    covers = [cover for cover in covers if cover.has_first_word and cover.lacking <= 1]
     if not covers:
         return None
-    cover = max(
-        covers,
-        key=lambda c: (-c.lacking, sum(weights.get(sentence.words[i].key, 1) for i in {*c.found})),
-    )
+    cover = max(covers, key=lambda c: (-c.lacking, weight_of({*c.found}, sentence, weights)))
     needed = tuple(index for index in cover.needed if index is not None)
     filling = Filling(sentence, book, needed)
     strange = len(filling.unexplained())
@@ -74,9 +66,9 @@ def by_phrases(
     doubtful = evidence < 2 or (cover.lacking and not book.action.read_only)
     if (strange and doubtful) or (cover.lacking and (strange or not filling.recognised)):
         return None
-    if len(filling.missing) == 1 and cover.lacking == 0:
-        filling.guess(filling.missing[0])
-    weight = sum(weights.get(sentence.words[index].key, 1) for index in {*cover.found})
+    if not cover.lacking:
+        filling.guess_the_last()
+    weight = weight_of({*cover.found}, sentence, weights)
     score = weight + filling.recognised + len(filling.spans) / 2 - filling.guessed / 2
     return Candidate(
         book, filling, needed, score - cover.lacking - (strange + len(filling.missing)) / 3
@@ -93,8 +85,7 @@ def by_keywords(sentence: Sentence, places: Places, book: Phrasebook) -> Candida
     if not (hits or more[1:]) or (book.phrases and len(hits) < len(named)):
         return None
     filling = Filling(sentence, book, [*hits, *more])
-    for slot in filling.missing[:1] if len(filling.missing) == 1 else ():
-        filling.guess(slot)
+    filling.guess_the_last()
     strange, evidence = len(filling.unexplained()), len(hits) + len(more) / 2 + filling.recognised
     partly = len(hits) < len(named) and evidence < 2
     if strange > evidence or (partly and (strange or (filling.guessed and not more))):
@@ -140,13 +131,12 @@ def _untouched(choice: Choice) -> Cover:
 
 def weights_of(books: Collection[Phrasebook]) -> dict[str, float]:
     """A word that many actions use says little about which is meant."""
-    counts: dict[str, int] = {}
-    for word in (word for book in books for word in book.words):
-        counts[word] = counts.get(word, 0) + 1
-    return {
-        word: count**-0.5 / (1 + (word in english.LIGHT_VERBS | english.FILLERS))
-        for word, count in counts.items()
-    }
+    counts = Counter(word for book in books for word in book.words)
+    return {word: n**-0.5 / (1 + (word in english.EMPTY_WORDS)) for word, n in counts.items()}
+
+
+def weight_of(found: Iterable[int], sentence: Sentence, weights: Mapping[str, float]) -> float:
+    return sum(weights.get(sentence.words[index].key, 1) for index in found)
 
 
 @lru_cache(maxsize=10_000)

@@ -4,8 +4,9 @@ from collections.abc import Collection
 
 from gatepost.core.caller import Caller
 from gatepost.core.outcomes import Invalid, Problem
+from gatepost.language.choosing import Reading
 from gatepost.language.model import Model
-from gatepost.language.router import MAX_CHARACTERS, Reading, Router
+from gatepost.language.router import MAX_CHARACTERS, Router
 
 MAX_MODEL_CHARACTERS = 4000
 
@@ -24,14 +25,11 @@ class Reader:
         settled = reading.by_phrase or reading.objection or forbidden
         if self._model and len(text) <= MAX_MODEL_CHARACTERS and not settled:
             books = self.router.ranked(text[:MAX_CHARACTERS], [only] if only else usable)
-            call = await self._model.read(caller, text, books)
-            if (
-                call
-                and not self.router.books[call.action].action.signature.check_some(call.arguments)[
-                    1
-                ]
-            ):
-                return Reading((call,))
+            if call := await self._model.read(caller, text, books):
+                signature = self.router.books[call.action].action.signature
+                _, problems = signature.check_some(call.arguments)
+                if not problems:
+                    return Reading((call,))
         if not short:
             raise Invalid(Problem("text", f"Longer than the limit of {MAX_CHARACTERS} characters"))
         return reading

@@ -11,7 +11,8 @@ from pydantic import BaseModel, Field, ValidationError
 from gatepost.core.errors import GatepostError
 from gatepost.core.gate import Proposal
 from gatepost.core.validation import problems_in
-from gatepost.language.router import MAX_CHARACTERS, Reading, Router
+from gatepost.language.choosing import Reading
+from gatepost.language.router import MAX_CHARACTERS, Router
 
 
 class Request(BaseModel):

@@ -18,22 +18,7 @@ _ASIDE = re.compile(
     r"<!--.*?(?:-->|$)|\[[^]]*\]|`[^`]*`|\"[^\"]*\"|\u201c[^\u201d]*\u201d|(?<!\w)'[^']*'(?!\w)",
     re.S,
 )
-_JOINTS = {
-    "and",
-    "then",
-    "also",
-    "plus",
-    "but",
-    ";",
-    "?",
-    "!",
-    ",",
-    "-",
-    "\N{EM DASH}",
-    "\N{EN DASH}",
-    "(",
-    "&",
-}
+_JOINTS = {"and", "then", "also", "plus", "but", *".;?!,-(&\N{EM DASH}\N{EN DASH}"}
 _ARROWS = {"->", "=>", "\N{RIGHTWARDS ARROW}"}
 _SHORTHAND = {
     "u": "you",
@@ -42,8 +27,6 @@ _SHORTHAND = {
     "wanna": "want to",
     "whats": "what is",
     "bc": "because",
-}
-_SHORTHAND |= {
     "cuz": "because",
     "coz": "because",
     "tmrw": "tomorrow",
@@ -102,7 +85,7 @@ class Sentence:
         clause, negated = 0, False
         for index, word in enumerate(self.words):
             if not (word.polite or word.quoted):
-                if word.key in _JOINTS or word.key == ".":
+                if word.key in _JOINTS:
                     clause, negated = clause + 1, negated and word.key == "and"
                 # "booking no 12" has a number, and no negation.
                 numbers = word.key == "no" and any(

@@ -24,7 +24,7 @@ class Whole:
 
     def __init__(self, text: str) -> None:
         self._words = text.strip().rstrip(".!? ").split()
-        self.folded = [fold(word) for word in self._words]
+        self._folded = [fold(word) for word in self._words]
         self._exact: dict[tuple[Slot, int, int], bool] = {}
 
     def fit(self, phrase: Phrase) -> Fit | None:
@@ -38,7 +38,7 @@ class Whole:
                 steps = [
                     (at + 1, fit._replace(fixed_words=fit.fixed_words + 1))
                     for at, fit in reached.items()
-                    if self.folded[at : at + 1] == [item]
+                    if self._folded[at : at + 1] == [item]
                 ]
             elif isinstance(item, Choice):
                 steps = [
