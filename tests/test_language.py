@@ -318,6 +318,17 @@ def test_a_phrase_that_two_actions_share():
         assert client.ask("the second one", caller=both, task_id=asked.task_id).result == "b"
 
 
+def test_a_slot_that_holds_no_value_offers_no_forbidden_action():
+    def close(ticket_id: str) -> None: ...
+
+    service, phrases = Service("Twins"), ["close ticket {ticket_id}"]
+    for name in "A", "B":
+        service.action(allow=role(name), name=f"close{name}", phrases=phrases)(close)
+    with TestClient(service) as client:
+        asked = client.ask("close ticket from last week", caller=Caller("x", ["B"]))
+    assert (asked.outcome, asked.call["skill"]) == ("incomplete", "closeB"), asked.text
+
+
 @pytest.mark.parametrize("option", ["conceal", "sensitive"])
 def test_sentences_never_reach_a_concealed_or_sensitive_action(option):
     service = Service("Quiet")

@@ -47,14 +47,8 @@ class Router:
             c for book in books if (c := loose.by_phrases(sentence, places, book, self._weights))
         ]
         if fits and not any(c.book is fits[0][1] and not c.filling.missing for c in found):
-            if reading := _as_fitted(*fits[0], sentence, places):
-                return reading
-            found = [
-                c
-                for b in self._likely(sentence, ())
-                if (c := loose.by_phrases(sentence, places, b, self._weights))
-            ]
-            return best_loose(found, sentence, self.books, self._weights)
+            reading = _as_fitted(*fits[0], sentence, places)
+            return reading or best_loose(found, sentence, usable, self._weights)
         found = found or [
             candidate
             for book in books
