@@ -1,14 +1,14 @@
 """gatepost explain"""
 
 import asyncio
-import json
 from pathlib import Path
+from typing import Any
 
 import click
 
 from gatepost.assembly import at_home
-from gatepost.cli.call_command import split_pairs
 from gatepost.cli.loading import load_service
+from gatepost.cli.pairs import as_arguments, pairs_argument
 from gatepost.cli.store_options import data_option, open_store, roles_option
 from gatepost.core.action import Action
 from gatepost.core.caller import LOCAL, Caller
@@ -19,8 +19,7 @@ from gatepost.core.gate import Gate, Proposal, Visit
 from gatepost.core.json_text import printable
 from gatepost.core.limits import MemoryLimiter
 from gatepost.core.outcomes import Invalid, Refusal
-from gatepost.core.schemas import typed
-from gatepost.identity import keys
+from gatepost.identity.keys import Keys
 from gatepost.identity.names import normal
 from gatepost.identity.users import Users
 from gatepost.settings import load_settings
@@ -41,7 +40,7 @@ class _Notebook(list[Event]):
 @click.command("explain")
 @click.argument("app")
 @click.argument("action_name", metavar="ACTION")
-@click.argument("pairs", nargs=-1, metavar="[NAME=VALUE]...")
+@pairs_argument
 @click.option("--as", "name", default="", help="A stored user or key.  [default: a stranger]")
 @roles_option
 @click.option("--scope", "scopes", multiple=True, help="A scope. Repeat it for more.")
@@ -50,7 +49,7 @@ class _Notebook(list[Event]):
 def command(
     app: str,
     action_name: str,
-    pairs: tuple[str, ...],
+    pairs: dict[str, str],
     name: str,
     roles: list[str],
     scopes: tuple[str, ...],
@@ -75,8 +74,7 @@ def command(
         )
     except ValueError as error:
         raise GatepostError(f"{error} Check --as and --issuer.") from None
-    fields = action.signature.input_schema["properties"]
-    arguments = {key: typed(text, fields.get(key, {})) for key, text in split_pairs(pairs).items()}
+    arguments = as_arguments(pairs, action.signature.input_schema)
     gate = Gate(MemoryLimiter(), settings.rate_limit, notebook := _Notebook(), Catalogue([action]))
     try:
         permit = asyncio.run(gate.clear(Visit(caller, "cli"), Proposal(action.name, arguments)))
@@ -101,15 +99,13 @@ def _details(action: Action, caller: Caller) -> list[str]:
 def _stored(name: str, data: Path | None) -> Caller:
     name, remedy = normal(name), "Give the caller's roles with --role."
     with open_store(data, must_exist=True, remedy=remedy) as store:
-        held = {
-            u["roles"] for u in Users(store).all() if u["name"] == name and not u["disabled_at"]
-        }
-        held = held or {
-            k["roles"]
-            for k in keys.Keys(store).all()
-            if k["name"] == name and keys.state(k) == "active"
-        }
+        users, keys = Users(store).listed(), Keys(store).listed()
+
+    def roles_among(listed: list[dict[str, Any]]) -> set[tuple[str, ...]]:
+        return {(*x["roles"],) for x in listed if x["name"] == name and x["state"] == "active"}
+
+    held = roles_among(users) or roles_among(keys)
     if len(held) != 1:
         cause = "has keys with different roles" if held else "is no active user or key"
         raise GatepostError(f"{name!r} {cause}. {remedy}")
-    return Caller(name, json.loads(held.pop()))
+    return Caller(name, held.pop())

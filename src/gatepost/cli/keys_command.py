@@ -1,13 +1,12 @@
 """gatepost keys"""
 
-import json
 from pathlib import Path
 
 import click
 
-from gatepost.cli.output import echo_json, echo_table
+from gatepost.cli.output import echo_listing
 from gatepost.cli.store_options import Moment, data_option, json_option, open_store, roles_option
-from gatepost.identity.keys import Keys, state
+from gatepost.identity.keys import Keys
 from gatepost.store.tables import now, to_iso
 
 
@@ -37,22 +36,7 @@ def create(name: str, roles: list[str], expires: int | None, data: Path | None) 
 def list_keys(as_json: bool, data: Path | None) -> None:
     """List the keys, without their secrets."""
     with open_store(data) as store:
-        keys = [
-            {
-                "name": row["name"],
-                "id": row["id"],
-                "roles": json.loads(row["roles"]),
-                "state": state(row),
-                "created": to_iso(row["created_at"]),
-                "expires": row["expires_at"] and to_iso(row["expires_at"]),
-            }
-            for row in Keys(store).all()
-        ]
-    if as_json:
-        return echo_json(keys)
-    rows = [(key | {"roles": ",".join(key["roles"])}).values() for key in keys]
-    headings = ["name", "id", "roles", "state", "created", "expires"]
-    return echo_table(headings, rows, "There are no keys.")
+        echo_listing(Keys(store).listed(), "There are no keys.", as_json=as_json)
 
 
 @command.command()

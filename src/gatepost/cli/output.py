@@ -1,7 +1,7 @@
 """Printing. Text from callers and servers stays text: it cannot move the cursor or add a row."""
 
 import json
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 
 import click
 
@@ -19,6 +19,14 @@ def echo_json(value: object) -> None:
     text = json.dumps(value, indent=2, ensure_ascii=False, default=repr)
     plain = all(line.isprintable() for line in text.split("\n"))
     click.echo(text if plain else json.dumps(value, indent=2, default=repr))
+
+
+def echo_listing(items: Sequence[Mapping[str, object]], if_empty: str, *, as_json: bool) -> None:
+    """As JSON, or as a table with a column for each field."""
+    if as_json:
+        return echo_json(items)
+    rows = [[",".join(v) if isinstance(v, list) else v for v in item.values()] for item in items]
+    return echo_table([*items[0]] if items else [], rows, if_empty)
 
 
 def echo_table(

@@ -1,16 +1,14 @@
 """gatepost users"""
 
-import json
 import sys
 from pathlib import Path
 
 import click
 
-from gatepost.cli.output import echo_json, echo_table
+from gatepost.cli.output import echo_listing
 from gatepost.cli.store_options import data_option, json_option, open_store, roles_option
 from gatepost.core.errors import GatepostError
 from gatepost.identity.users import Users
-from gatepost.store.tables import to_iso
 
 stdin_option = click.option(
     "--password-stdin", is_flag=True, help="Read the password from standard input."
@@ -40,19 +38,7 @@ def add(name: str, roles: list[str], password_stdin: bool, data: Path | None) ->
 def list_users(as_json: bool, data: Path | None) -> None:
     """List the users."""
     with open_store(data) as store:
-        users = [
-            {
-                "name": row["name"],
-                "roles": json.loads(row["roles"]),
-                "state": "active" if row["disabled_at"] is None else "disabled",
-                "created": to_iso(row["created_at"]),
-            }
-            for row in Users(store).all()
-        ]
-    if as_json:
-        return echo_json(users)
-    rows = [(user | {"roles": ",".join(user["roles"])}).values() for user in users]
-    return echo_table(["name", "roles", "state", "created"], rows, "There are no users.")
+        echo_listing(Users(store).listed(), "There are no users.", as_json=as_json)
 
 
 @command.command()

@@ -7,6 +7,7 @@ import re
 import secrets
 from collections.abc import Sequence
 from functools import lru_cache, partial
+from typing import Any
 
 from sqlalchemy import RowMapping, bindparam, insert, select, update
 
@@ -17,7 +18,7 @@ from gatepost.core.gate import Visit
 from gatepost.identity.names import change, checked_name, refuse_lookalike, roles_text
 from gatepost.store import Store
 from gatepost.store.database import Statement
-from gatepost.store.tables import api_keys, now, users
+from gatepost.store.tables import api_keys, now, to_iso, users
 
 _KEY = re.compile(r"gp_([0-9a-f]{12})_[0-9a-f]{64}")
 # A key named like a user is that user, so disabling the user stops the key.
@@ -50,10 +51,22 @@ class Keys:
         row = await self._store.database.first(_BY_ID, id=key_id)
         return row and _unless_expired(key_id, row)
 
-    def all(self) -> Sequence[RowMapping]:
+    def listed(self) -> list[dict[str, Any]]:
+        """As `keys list --json` prints them."""
         query = _WITH_USER.order_by(api_keys.c.name, api_keys.c.created_at)
         with self._store.database.snapshot() as connection:
-            return connection.execute(query).mappings().all()
+            rows = connection.execute(query).mappings().all()
+        return [
+            {
+                "name": row["name"],
+                "id": row["id"],
+                "roles": json.loads(row["roles"]),
+                "state": _state(row),
+                "created": to_iso(row["created_at"]),
+                "expires": row["expires_at"] and to_iso(row["expires_at"]),
+            }
+            for row in rows
+        ]
 
     def create(self, name: str, roles: Sequence[str], expires_at: int | None) -> str:
         name, key_id = checked_name(name), secrets.token_hex(6)
@@ -103,7 +116,7 @@ def _has_expired(row: RowMapping) -> bool:
     return row["expires_at"] is not None and row["expires_at"] <= now()
 
 
-def state(row: RowMapping) -> str:
+def _state(row: RowMapping) -> str:
     if row["revoked_at"] is not None:
         return "revoked"
     if _has_expired(row):

@@ -16,7 +16,7 @@ from gatepost.identity.names import change, checked_name, normal, refuse_lookali
 from gatepost.identity.passwords import Verifier, hash_password
 from gatepost.store import Store
 from gatepost.store.database import Statement
-from gatepost.store.tables import now, users
+from gatepost.store.tables import now, to_iso, users
 
 MAX_PASSWORD_LENGTH = 1024
 _BY_NAME = Statement(select(users).where(users.c.name == bindparam("name")))
@@ -37,22 +37,28 @@ class Users:
             return None
         # Hashing takes a while, and the user may have been changed meanwhile.
         row = await self._store.database.first(_BY_NAME, name=name)
-        if row is None or row["password_hash"] != stored_hash or row["disabled_at"] is not None:
-            return None
-        return Caller(name, json.loads(row["roles"]), _credential="user")
+        return _caller(row) if row and row["password_hash"] == stored_hash else None
 
     async def current(self, name: str) -> Caller | None:
         row = await self._store.database.first(_BY_NAME, name=name)
-        active = row is not None and row["disabled_at"] is None
-        return Caller(name, json.loads(row["roles"]), _credential="user") if active else None
+        return _caller(row) if row else None
 
     async def exists(self, name: str) -> bool:
         return await self._store.database.first(_BY_NAME, name=normal(name)) is not None
 
-    def all(self) -> Sequence[RowMapping]:
-        query = select(users.c.name, users.c.roles, users.c.created_at, users.c.disabled_at)
+    def listed(self) -> list[dict[str, Any]]:
+        """As `users list --json` prints them."""
         with self._store.database.snapshot() as connection:
-            return connection.execute(query.order_by(users.c.name)).mappings().all()
+            rows = connection.execute(select(users).order_by(users.c.name)).all()
+        return [
+            {
+                "name": row.name,
+                "roles": json.loads(row.roles),
+                "state": "active" if row.disabled_at is None else "disabled",
+                "created": to_iso(row.created_at),
+            }
+            for row in rows
+        ]
 
     def add(self, name: str, password: str, roles: Sequence[str]) -> None:
         name = checked_name(name)
@@ -89,6 +95,12 @@ class Users:
                     f"There is no user {name!r}. See `gatepost users list`, or `gatepost keys "
                     "list` for names that only have a key."
                 )
+
+
+def _caller(row: RowMapping) -> Caller | None:
+    if row["disabled_at"] is not None:
+        return None
+    return Caller(row["name"], json.loads(row["roles"]), _credential="user")
 
 
 def _hash(password: str) -> str:

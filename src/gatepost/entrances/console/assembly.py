@@ -7,8 +7,9 @@ from starlette.responses import Response
 
 from gatepost.core.action import Action
 from gatepost.core.errors import DefinitionError
+from gatepost.entrances.console.access_pages import AccessPages
+from gatepost.entrances.console.audit_pages import AuditPages
 from gatepost.entrances.console.frame import Frame
-from gatepost.entrances.console.operator_pages import OperatorPages
 from gatepost.entrances.console.own_pages import OwnPages
 from gatepost.entrances.console.signing_in import SigningIn
 from gatepost.entrances.declared import Entrance
@@ -40,7 +41,8 @@ def console_endpoints(
         Endpoint("GET", f"{frame.entrance.path}/console.css", style, frame.door),
         *frame.endpoints(SigningIn(frame, settings).views(), needs="nobody"),
         *frame.endpoints(OwnPages(frame, runner, approvals, entrances).views()),
-        *frame.endpoints(OperatorPages(frame, store, actions).views(), needs="operator"),
+        *frame.endpoints(AccessPages(store, actions).views(), needs="operator"),
+        *frame.endpoints(AuditPages(frame, store).views(), needs="operator"),
     ]
 
 

@@ -4,8 +4,7 @@ import hmac
 import secrets
 from collections.abc import Awaitable, Callable, Mapping
 from dataclasses import dataclass, field
-from functools import cache
-from typing import TYPE_CHECKING, Any
+from typing import Any, Literal
 from urllib.parse import parse_qsl
 
 from starlette.responses import Response
@@ -13,18 +12,15 @@ from starlette.responses import Response
 from gatepost.core.about import About
 from gatepost.core.events import Audit, Event
 from gatepost.core.gate import Gate, Visit
-from gatepost.core.json_text import dumps, printable
 from gatepost.core.outcomes import BadCredentials, Denied, Refusal
 from gatepost.core.rules import Answer, decide
+from gatepost.entrances.console.rendering import render
 from gatepost.entrances.console.sessions import Sessions
 from gatepost.entrances.declared import Console
 from gatepost.entrances.http.door import Door, status_of
 from gatepost.entrances.http.request import BadRequest, Request
 from gatepost.entrances.http.routing import Endpoint
 from gatepost.entrances.http.site import Site
-
-if TYPE_CHECKING:
-    from jinja2 import Environment
 
 VIA = "console"
 _HEADERS = {
@@ -61,7 +57,7 @@ class Page:
             "here": here,
         }
         common |= {"me": visit and visit.caller, "token": frame.sessions.form_token(self.cookie)}
-        html = _templates().get_template(f"{template}.html").render(common | values)
+        html = render(template, common | values)
         return frame.door.reply(html.encode(errors="replace"), status, _HEADERS, "text/html")
 
     def go(self, path: str) -> Response:
@@ -74,6 +70,7 @@ class Page:
         return response
 
 
+Needs = Literal["nobody", "person", "operator"]  # who must be signed in
 View = Callable[[Page], Awaitable[Response]]
 
 
@@ -87,8 +84,8 @@ class Frame:
     sessions: Sessions
     audit: Audit
 
-    def endpoints(self, views: Mapping[str, View], *, needs: str = "person") -> list[Endpoint]:
-        """`views` by method and path. `needs` is "nobody", "person" or "operator"."""
+    def endpoints(self, views: Mapping[str, View], *, needs: Needs = "person") -> list[Endpoint]:
+        """`views` by method and path."""
 
         def endpoint(route: str, view: View) -> Endpoint:
             async def handle(request: Request) -> Response:
@@ -99,7 +96,7 @@ class Frame:
 
         return [endpoint(route, view) for route, view in views.items()]
 
-    async def _serve(self, request: Request, view: View, needs: str) -> Response:
+    async def _serve(self, request: Request, view: View, needs: Needs) -> Response:
         given = self.sessions.cookie(request)
         page = Page(self, request, given or secrets.token_urlsafe(32))
         try:
@@ -125,7 +122,7 @@ class Frame:
             else page.with_cookie(response, page.cookie)
         )
 
-    async def _identify(self, page: Page, needs: str) -> bool:
+    async def _identify(self, page: Page, needs: Needs) -> bool:
         authorization = await self.sessions.authorization(page.cookie)
         if authorization is None:
             return False
@@ -168,27 +165,3 @@ async def _form(request: Request) -> dict[str, str]:
         raise BadRequest(
             400, "bad_form", "The form is not UTF-8, or has too many fields."
         ) from None
-
-
-@cache
-def _templates() -> "Environment":
-    from jinja2 import Environment, PackageLoader, StrictUndefined  # most servers show no page
-
-    def as_text(value: object) -> object:
-        # Invisible and direction-changing characters are spelt out, so text reads as what it is.
-        return (
-            printable(value, keep="\n\t") if type(value) is str else "" if value is None else value
-        )
-
-    loader = PackageLoader("gatepost.entrances.console")
-    environment = Environment(
-        loader=loader,
-        autoescape=True,
-        undefined=StrictUndefined,
-        finalize=as_text,
-        trim_blocks=True,
-        lstrip_blocks=True,
-    )
-    environment.filters["json"] = lambda value: dumps(value).decode()
-    environment.filters["moment"] = lambda iso: str(iso)[:19].replace("T", " ")
-    return environment

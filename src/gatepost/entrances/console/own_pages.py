@@ -5,22 +5,23 @@ import json
 import re
 import secrets
 import sys
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import dataclass
-from typing import Any
 from urllib.parse import quote
 
 from starlette.responses import Response
 
 from gatepost.core.action import Action
 from gatepost.core.caller import owner_of
+from gatepost.core.forms import as_reply
 from gatepost.core.gate import Proposal
 from gatepost.core.json_text import clip
 from gatepost.core.outcomes import Done, Invalid, Refusal, Unknown
-from gatepost.core.schemas import Schema, alternatives, holds_secret, typed, types_of
+from gatepost.entrances.console.fields import fields_of, filled_in
 from gatepost.entrances.console.frame import Frame, Page, View
-from gatepost.entrances.declared import A2a, Entrance, Mcp, Rest
+from gatepost.entrances.console.samples import samples_for
+from gatepost.entrances.declared import Entrance
 from gatepost.entrances.http.door import status_of
 from gatepost.store.tables import to_iso
 from gatepost.tasks.approvals import MAX_REASON, Approvals, described
@@ -30,7 +31,6 @@ from gatepost.tasks.task import Task, TaskNotWaiting
 
 MAX_TASKS = 100
 BRIEF_S = 1.5  # a task's page waits this long, so that a quick call shows its result at once
-_FIELD = "field:"
 
 
 @dataclass
@@ -64,7 +64,7 @@ class OwnPages:
             "action",
             status_of(refusal) if refusal else 200,
             action=action,
-            fields=_fields(action.signature.input_schema, page.form, problems),
+            fields=fields_of(action.signature.input_schema, page.form, problems),
             problem=str(refusal or ""),
             once=secrets.token_hex(16),
         )
@@ -72,7 +72,7 @@ class OwnPages:
     async def _call(self, page: Page) -> Response:
         action, _ = await self.frame.gate.approach(page.visit, page.request.parameters["name"])
         try:
-            arguments = _filled(action.signature.input_schema, page.form)
+            arguments = filled_in(action.signature.input_schema, page.form)
             permit = await self.frame.gate.clear(page.visit, Proposal(action.name, arguments))
             # By the form's own key, so that a second click or a reload does not run it again.
             once = ["console", page.form.get("once", ""), self.runner.fingerprint(permit)]
@@ -98,7 +98,7 @@ class OwnPages:
                 await watch.settled()
         task = watch.task
         question = task.question
-        fields = _fields(question["schema"], {}, {}) if question else []
+        fields = fields_of(question["schema"], {}, {}) if question else []
         result = task.result and _readable(task.result)
         return page.show(
             "task", task=task, question=question, fields=fields, result=result, to_iso=to_iso
@@ -112,12 +112,8 @@ class OwnPages:
         elif question is None or question["key"] != page.form.get("key"):
             raise TaskNotWaiting("That question is no longer open.")
         else:
-            content = _filled(question["schema"], page.form)
-            reply = (
-                {"action": "accept", "content": content}
-                if choice == "answer"
-                else {"action": "decline"}
-            )
+            content = filled_in(question["schema"], page.form) if choice == "answer" else None
+            reply = as_reply(question["schema"], content)
             (await self.runner.answer(page.visit, task, {question["key"]: reply})).close()
         return page.go(f"/tasks/{quote(task.id, safe='')}")
 
@@ -134,16 +130,12 @@ class OwnPages:
         )
 
     async def _decide(self, page: Page) -> Response:
-        approved, reason = (
-            page.form.get("choice") == "approve",
-            clip(page.form.get("reason", ""), MAX_REASON),
-        )
         task = await self.approvals.settle(
             page.visit,
             page.request.parameters["id"],
             self.frame.gate.catalogue.actions,
-            approved=approved,
-            reason=reason,
+            approved=page.form.get("choice") == "approve",
+            reason=clip(page.form.get("reason", ""), MAX_REASON),
         )
         return page.go(f"/approvals?outcome={task.state}")
 
@@ -160,75 +152,8 @@ class OwnPages:
         )
 
     async def _clients(self, page: Page) -> Response:
-        url, open_ones = (
-            self.frame.site.url(page.request),
-            [e for e in self.entrances if e.sign_in is None],
-        )
-        name = re.sub(r"\W+", "-", self.frame.about.name.lower()).strip("-") or "gatepost"
-        samples = {}
-        for entrance in open_ones:
-            if isinstance(entrance, Mcp):
-                at, key = url + entrance.paths[0], {"GATEPOST_API_KEY": "YOUR_KEY"}
-                local = {"command": "gatepost", "args": ["bridge", at], "env": key}
-                remote = {
-                    "type": "http",
-                    "url": at,
-                    "headers": {"Authorization": "Bearer YOUR_KEY"},
-                }
-                samples["Claude Desktop and other stdio clients"] = json.dumps(
-                    {"mcpServers": {name: local}}, indent=2
-                )
-                samples["MCP clients that speak HTTP"] = json.dumps(
-                    {"mcpServers": {name: remote}}, indent=2
-                )
-            elif isinstance(entrance, A2a):
-                samples["A2A: the agent card"] = f"{url}{entrance.card_folder}agent-card.json"
-            elif isinstance(entrance, Rest) and entrance.routes is None:
-                at = url + entrance.path.rstrip("/")
-                samples["REST"] = f'curl -H "Authorization: Bearer YOUR_KEY" {at}/api/actions'
-                samples["Python"] = (
-                    "from gatepost.client import Client\n\n"
-                    f'with Client("{at}", key="YOUR_KEY") as client:\n    print(client.actions())'
-                )
-        return page.show("clients", samples=samples)
-
-
-def _fields(
-    schema: Schema, form: Mapping[str, str], problems: Mapping[str, str]
-) -> list[dict[str, Any]]:
-    fields = []
-    for name, field in schema.get("properties", {}).items():
-        kinds, secret = types_of(field), holds_secret(field)
-        choices = [
-            str(choice) for branch in alternatives(field) for choice in branch.get("enum", ())
-        ]
-        fields.append(
-            {
-                "name": _FIELD + name,
-                "label": name,
-                "required": name in schema.get("required", ()),
-                "help": field.get("description", ""),
-                "choices": ["true", "false"] if kinds == {"boolean"} else choices,
-                "is_json": bool(kinds & {"object", "array"}),
-                "is_secret": secret,
-                "value": "" if secret else form.get(_FIELD + name, ""),
-                "hint": ""
-                if secret
-                else next(iter(field.get("examples", ())), field.get("default")),
-                "problem": problems.get(name, ""),
-            }
-        )
-    return fields
-
-
-def _filled(schema: Schema, form: Mapping[str, str]) -> dict[str, Any]:
-    """A field that was left empty is left out."""
-    fields = schema.get("properties", {})
-    return {
-        name: typed(form[_FIELD + name], field)
-        for name, field in fields.items()
-        if form.get(_FIELD + name)
-    }
+        name, url = self.frame.about.name, self.frame.site.url(page.request)
+        return page.show("clients", samples=samples_for(name, url, self.entrances))
 
 
 def _readable(done: Done) -> str:

@@ -1,10 +1,9 @@
-"""The operators' pages: the access table, the audit log, and users and keys."""
+"""The operators' page on the audit log, and its export."""
 
 import asyncio
 import csv
 import io
 import json
-from collections.abc import Sequence
 from dataclasses import dataclass
 from datetime import UTC, datetime
 from typing import Any
@@ -14,16 +13,12 @@ from starlette.responses import Response
 
 from gatepost.audit import reading
 from gatepost.audit.verifying import verify
-from gatepost.core.access_table import AccessTable
-from gatepost.core.action import Action
 from gatepost.core.errors import GatepostError
 from gatepost.core.events import OUTCOMES, Event
 from gatepost.core.json_text import printable
 from gatepost.core.outcomes import Invalid, Problem
 from gatepost.entrances.console.frame import VIA, Frame, Page, View
 from gatepost.entrances.http.request import BadRequest
-from gatepost.identity import keys
-from gatepost.identity.users import Users
 from gatepost.store import Store
 from gatepost.store.tables import SECOND, from_datetime, now, to_iso
 
@@ -33,40 +28,19 @@ CHECKED_UNASKED = 20_000  # a longer log is checked only when the operator asks
 HOURS = 24
 _HOUR = 3600 * SECOND
 _FILTERS = ("caller", "action", "outcome", "via", "reference", "since", "until")
-_COLUMNS = (
-    "id",
-    "time",
-    "caller",
-    "issuer",
-    "address",
-    "via",
-    "action",
-    "outcome",
-    "reason",
-    "arguments",
-    "reference",
-    "count",
-)
+_COLUMNS = ["id", "time", "caller", "issuer", "address", "via", "action", "outcome", "reason"]
+_COLUMNS += ["arguments", "reference", "count"]
+_BARS = {"done": 0, "failed": 0, "canceled": 0, "denied": 1, "sign_in_failed": 1}  # ran, refused
+_FORMULA_MARKS = tuple("=+-@\uff1d\uff0b\uff0d\uff20")
 
 
 @dataclass
-class OperatorPages:
+class AuditPages:
     frame: Frame
     store: Store
-    actions: Sequence[Action]
 
     def views(self) -> dict[str, View]:
-        return {
-            "GET /access": self._access,
-            "GET /audit": self._audit,
-            "GET /audit.csv": self._export,
-            "GET /people": self._people,
-            "POST /people": self._change,
-        }
-
-    async def _access(self, page: Page) -> Response:
-        table = await asyncio.to_thread(AccessTable.of, self.actions)
-        return page.show("access", columns=list(table.columns()), rows=list(table.rows()))
+        return {"GET /audit": self._audit, "GET /audit.csv": self._export}
 
     async def _audit(self, page: Page) -> Response:
         given, wanted = _filters(page)
@@ -110,41 +84,13 @@ class OperatorPages:
             await asyncio.to_thread(write), headers=download, media_type="text/csv"
         )
 
-    async def _people(self, page: Page) -> Response:
-        users, found = await asyncio.to_thread(
-            lambda: (Users(self.store).all(), keys.Keys(self.store).all())
-        )
-        return page.show(
-            "people", users=users, keys=found, key_state=keys.state, to_iso=to_iso, loads=json.loads
-        )
-
-    async def _change(self, page: Page) -> Response:
-        by, name, choice = page.visit, page.form.get("name", ""), page.form.get("choice")
-        try:
-            if choice == "revoke":
-                await asyncio.to_thread(
-                    keys.Keys(self.store, by).revoke, name, page.form.get("id", "")
-                )
-            else:
-                users = Users(self.store, by)
-                await asyncio.to_thread(users.enable if choice == "enable" else users.disable, name)
-        except GatepostError as error:
-            raise BadRequest(409, "unchanged", str(error)) from None
-        return page.go("/people")
-
     def _chart(self, wanted: dict[str, Any]) -> dict[str, Any]:
         first = (now() // _HOUR - HOURS + 1) * _HOUR
         equal = {name: value for name, value in wanted.items() if name not in ("since", "until")}
         counts = [[0, 0] for _ in range(HOURS)]
         for index, outcome, count in reading.counts(self.store, first, _HOUR, **equal):
-            if index < HOURS and outcome in (
-                "done",
-                "failed",
-                "canceled",
-                "denied",
-                "sign_in_failed",
-            ):
-                counts[index][outcome in ("denied", "sign_in_failed")] += count
+            if index < HOURS and outcome in _BARS:
+                counts[index][_BARS[outcome]] += count
         hours = [(to_iso(first + n * _HOUR)[11:16], *pair) for n, pair in enumerate(counts)]
         return {"hours": hours, "peak": max(1, *map(sum, counts))}
 
@@ -178,16 +124,8 @@ def _filters(page: Page) -> tuple[dict[str, str], dict[str, Any]]:
 
 
 def _cell(value: object) -> str:
-    text = (
-        ""
-        if value is None
-        else printable(
-            value if isinstance(value, str) else json.dumps(value, ensure_ascii=False, default=repr)
-        )
-    )
+    if not isinstance(value, str):
+        value = "" if value is None else json.dumps(value, ensure_ascii=False, default=repr)
+    text = printable(value)
     # A spreadsheet would run these as a formula.
-    return (
-        f"'{text}"
-        if text.lstrip().startswith(("=", "+", "-", "@", "\uff1d", "\uff0b", "\uff0d", "\uff20"))
-        else text
-    )
+    return f"'{text}" if text.lstrip().startswith(_FORMULA_MARKS) else text

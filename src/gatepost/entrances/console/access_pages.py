@@ -1,0 +1,50 @@
+"""The operators' pages on who may do what: the access table, and users and keys."""
+
+import asyncio
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from starlette.responses import Response
+
+from gatepost.core.access_table import AccessTable
+from gatepost.core.action import Action
+from gatepost.core.errors import GatepostError
+from gatepost.entrances.console.frame import Page, View
+from gatepost.entrances.http.request import BadRequest
+from gatepost.identity.keys import Keys
+from gatepost.identity.users import Users
+from gatepost.store import Store
+
+
+@dataclass
+class AccessPages:
+    store: Store
+    actions: Sequence[Action]
+
+    def views(self) -> dict[str, View]:
+        return {
+            "GET /access": self._access,
+            "GET /people": self._people,
+            "POST /people": self._change,
+        }
+
+    async def _access(self, page: Page) -> Response:
+        table = await asyncio.to_thread(AccessTable.of, self.actions)
+        return page.show("access", columns=list(table.columns()), rows=list(table.rows()))
+
+    async def _people(self, page: Page) -> Response:
+        users = await asyncio.to_thread(Users(self.store).listed)
+        keys = await asyncio.to_thread(Keys(self.store).listed)
+        return page.show("people", users=users, keys=keys)
+
+    async def _change(self, page: Page) -> Response:
+        by, name, choice = page.visit, page.form.get("name", ""), page.form.get("choice")
+        try:
+            if choice == "revoke":
+                await asyncio.to_thread(Keys(self.store, by).revoke, name, page.form.get("id", ""))
+            else:
+                users = Users(self.store, by)
+                await asyncio.to_thread(users.enable if choice == "enable" else users.disable, name)
+        except GatepostError as error:
+            raise BadRequest(409, "unchanged", str(error)) from None
+        return page.go("/people")
