@@ -20,7 +20,7 @@ from gatepost.core.caller import Caller
 from gatepost.core.forms import DECLINE, as_reply
 from gatepost.core.outcomes import Done
 from gatepost.entrances.declared import STANDARD
-from gatepost.entrances.mcp.revisions import MODERN
+from gatepost.entrances.mcp.revisions import CAPABILITIES_KEY, MODERN, VERSION_KEY
 from gatepost.identity.sources import token_source
 from gatepost.service import Service
 from gatepost.settings import Settings, check_settings
@@ -28,10 +28,7 @@ from gatepost.settings import Settings, check_settings
 __all__ = ["Reply", "TestClient"]
 
 Protocol = Literal["mcp", "a2a", "rest"]
-_MCP_META = {
-    "io.modelcontextprotocol/protocolVersion": MODERN,
-    "io.modelcontextprotocol/clientCapabilities": {"elicitation": {}},
-}
+_MCP_META = {VERSION_KEY: MODERN, CAPABILITIES_KEY: {"elicitation": {}}}
 
 
 @dataclass(frozen=True)

@@ -38,11 +38,7 @@ def make_service() -> Service:
         entrances=[Mcp(), A2a(), Rest(), Console(operators=role("ADMIN"))],
     )
 
-    @service.action(
-        allow=anyone,
-        read_only=True,
-        phrases=phrases.STATUS,
-    )
+    @service.action(allow=anyone, read_only=True, phrases=phrases.STATUS)
     async def get_booking_status(booking_id: BookingId) -> str:
         """Get the status of a booking.
 
@@ -52,11 +48,7 @@ def make_service() -> Service:
         booking = rentals.booking(booking_id)
         return f"The status of booking ID {booking.id} is {booking.status}"
 
-    @service.action(
-        allow=anyone,
-        read_only=True,
-        phrases=phrases.TYPES,
-    )
+    @service.action(allow=anyone, read_only=True, phrases=phrases.TYPES)
     async def list_car_types() -> str:
         """List the car types that can be booked."""
         return f"Available car types: {', '.join(DAILY_PRICES)}"
@@ -102,11 +94,7 @@ def make_service() -> Service:
         trip = f"from {pickup_location} to {drop_location}" + (f" on {date}" if date else "")
         return f"Car of type {car_type} has been booked {trip}. Booking ID: {booking.id}"
 
-    @service.action(
-        allow=role("ADMIN"),
-        idempotent=True,
-        phrases=phrases.CANCELLING,
-    )
+    @service.action(allow=role("ADMIN"), idempotent=True, phrases=phrases.CANCELLING)
     async def cancel_car_booking(booking_id: BookingId) -> str:
         """Cancel a car booking.
 
@@ -117,11 +105,7 @@ def make_service() -> Service:
         booking.status = "cancelled"
         return f"Car booking with ID {booking.id} has been cancelled"
 
-    @service.action(
-        allow=role("ADMIN"),
-        idempotent=True,
-        phrases=phrases.BLOCKING,
-    )
+    @service.action(allow=role("ADMIN"), idempotent=True, phrases=phrases.BLOCKING)
     async def block_car_for_maintenance(
         car_id: Annotated[Text, Field(examples=["C-7"])],
         reason: Annotated[Text, Field(examples=["rust"])],
@@ -136,11 +120,7 @@ def make_service() -> Service:
         car.blocked_for = reason
         return f"Car with ID {car.id} has been blocked for maintenance. Reason: {reason}"
 
-    @service.action(
-        allow=role("ADMIN"),
-        read_only=True,
-        phrases=phrases.REPORT,
-    )
+    @service.action(allow=role("ADMIN"), read_only=True, phrases=phrases.REPORT)
     async def generate_booking_report(
         date_range: Annotated[Text, Field(examples=["last week"])],
     ) -> str:

@@ -208,12 +208,8 @@ class Builder:
 
 def _fallback(name: str | None, catalogue: Catalogue) -> Action | None:
     action = catalogue.actions.get(name or "")
-    titles = (
-        [parameter.schema.get("title") for parameter in action.signature.parameters]
-        if action
-        else []
-    )
-    if name is not None and titles != ["Message"]:
+    parameters = action.signature.parameters if action else []
+    if name is not None and [each.schema.get("title") for each in parameters] != ["Message"]:
         raise DefinitionError(
             f"fallback={name!r} must name an action of the entrance whose one argument is a "
             "gatepost.Message."

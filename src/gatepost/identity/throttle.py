@@ -53,11 +53,7 @@ class Throttle:
         self, peer: Peer, name: str, password: str, verify: Callable[[], Awaitable[Caller | None]]
     ) -> Caller | None:
         """Run `verify` in its turn. Raises `Limited` for a failure in a slowed lane."""
-        network, who, guess = (
-            network_of(peer.address),
-            _who(name),
-            fingerprint(password),
-        )
+        network, who, guess = network_of(peer.address), _who(name), fingerprint(password)
         lanes = [_Lane(network, who), _Lane(network, None), _Lane(None, who)]
         # Taken out before the comparison: one wrong guess costs a connection its place.
         if self._proven.pop((peer, who), None) == guess:

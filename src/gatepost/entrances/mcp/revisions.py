@@ -22,8 +22,8 @@ NAMED_BY |= dict.fromkeys(["tasks/get", "tasks/update", "tasks/cancel"], "taskId
 HEADER_MISMATCH = -32020
 UNSUPPORTED_VERSION = -32022
 
-_VERSION_KEY = "io.modelcontextprotocol/protocolVersion"
-_CAPABILITIES_KEY = "io.modelcontextprotocol/clientCapabilities"
+VERSION_KEY = "io.modelcontextprotocol/protocolVersion"
+CAPABILITIES_KEY = "io.modelcontextprotocol/clientCapabilities"
 _NOT_MODERN = (None, *LEGACY)
 _ENCODED = re.compile(r"=\?base64\?(.*)\?=")
 
@@ -35,13 +35,13 @@ def negotiate(rpc: Rpc) -> str:
 
 
 def is_modern(rpc: Rpc, header: str | None) -> bool:
-    return header not in _NOT_MODERN or meta_of(rpc).get(_VERSION_KEY) not in _NOT_MODERN
+    return header not in _NOT_MODERN or meta_of(rpc).get(VERSION_KEY) not in _NOT_MODERN
 
 
 def check_modern(rpc: Rpc, headers: Mapping[str, str] | None) -> None:
     """Check `_meta`, then the headers if the transport has any, then the version."""
     meta = meta_of(rpc)
-    for key, kind in ((_VERSION_KEY, str), (_CAPABILITIES_KEY, dict)):
+    for key, kind in ((VERSION_KEY, str), (CAPABILITIES_KEY, dict)):
         if not isinstance(meta.get(key), kind):
             raise RpcError(
                 INVALID_PARAMS,
@@ -50,9 +50,9 @@ def check_modern(rpc: Rpc, headers: Mapping[str, str] | None) -> None:
                 status=400,
             )
     if headers is not None:
-        _check_mirrors(rpc, headers, meta[_VERSION_KEY])
-    if meta[_VERSION_KEY] != MODERN:
-        requested = clip(meta[_VERSION_KEY])
+        _check_mirrors(rpc, headers, meta[VERSION_KEY])
+    if meta[VERSION_KEY] != MODERN:
+        requested = clip(meta[VERSION_KEY])
         data = {"supported": SUPPORTED, "requested": requested}
         raise RpcError(UNSUPPORTED_VERSION, f"Revision {requested!r} is not served.", data, 400)
 
@@ -87,7 +87,7 @@ def _decoded(value: str) -> str | None:
 
 
 def capabilities_of(rpc: Rpc) -> Any:
-    return meta_of(rpc).get(_CAPABILITIES_KEY)
+    return meta_of(rpc).get(CAPABILITIES_KEY)
 
 
 def meta_of(rpc: Rpc) -> dict[str, Any]:

@@ -130,10 +130,8 @@ class SseTransport:
             reply = await self._messages.answer(line, body)
             if reply and isinstance(body, dict) and body.get("method") == "initialize":
                 initialize = jsonrpc.parse(body)
-                connection.revision, connection.can = (
-                    revisions.negotiate(initialize),
-                    asking.declared_at(initialize),
-                )
+                connection.revision = revisions.negotiate(initialize)
+                connection.can = asking.declared_at(initialize)
                 connection.shook_hands = True
             self._relay_changes(connection)
             if isinstance(reply, Later):

@@ -64,10 +64,8 @@ class StreamableHttp:
             self._streams.require_room(line.caller)
         except Exception as error:
             return self.refuse(request, None, error)
-        stream, changes = (
-            self._streams.open(line.caller, self.door.headers),
-            self._messages.methods.subscriptions,
-        )
+        stream = self._streams.open(line.caller, self.door.headers)
+        changes = self._messages.methods.subscriptions
         return stream.fed_by(
             changes.relay(lambda: request, changes.gates, line.session.subscribed, stream.send, {})
         )
@@ -110,10 +108,8 @@ class StreamableHttp:
         return stream.fed_by(end())
 
     def _line(self, request: Request, caller: Caller) -> Line:
-        header, token = (
-            request.headers.get("mcp-protocol-version"),
-            request.headers.get("mcp-session-id"),
-        )
+        header = request.headers.get("mcp-protocol-version")
+        token = request.headers.get("mcp-session-id")
         line = Line(
             request, caller, revisions.ASSUMED, request.headers, streams=request.accepts_streams()
         )

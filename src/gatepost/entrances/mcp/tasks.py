@@ -73,11 +73,8 @@ def _detailed(task: Task, tools: Offer, runner: Runner, revision: str) -> Json:
         return fields | {"inputRequests": task.questions}
     if task.failure and task.failure.status in (500, 503):
         return fields | {"error": {"code": INTERNAL_ERROR, "message": task.failure.message}}
-    if task.state in (
-        "completed",
-        "failed",
-        "rejected",
-    ):  # a tool that reports an error has completed
+    # To MCP, a tool that reports an error has completed.
+    if task.state in ("completed", "failed", "rejected"):
         action = runner.gate.catalogue.actions.get(task.action)
         result = result_of(tools, action, task, {}, revision) | {"resultType": "complete"}
         return fields | {"status": "completed", "result": result}
