@@ -5,6 +5,9 @@ import shutil
 from datetime import datetime, timedelta
 
 import pytest
+from alembic import command
+from alembic.config import Config
+from sqlalchemy import MetaData, NullPool, create_engine, make_url
 from stores import services
 from stores.services import BROUGHT, CHANGED, FOLDER, MEG, OLD, SETTINGS, ZOE, running
 from support import wire
@@ -34,10 +37,27 @@ def facts(request, kept, configure, gatepost, clock):
     else:
         shutil.copytree(kept / "data", ".gatepost")
     if request.param == "in postgres":
-        gatepost("store", "copy", url)
+        load_into_postgres(url, kept.name)
         shutil.rmtree(".gatepost")
         configure(database_url=url)
     return facts
+
+
+def load_into_postgres(url, its_format):
+    """In its own format. `store copy` would migrate it on SQLite, and so never on PostgreSQL."""
+    new_engine = create_engine(
+        make_url(url).set(drivername="postgresql+psycopg"), poolclass=NullPool
+    )
+    old_engine = create_engine("sqlite:///.gatepost/gatepost.db", poolclass=NullPool)
+    with old_engine.connect() as old, new_engine.begin() as new:
+        config = Config(attributes={"connection": new})
+        config.set_main_option("script_location", "gatepost.store:migrations")
+        command.upgrade(config, its_format)
+        (schema := MetaData()).reflect(new, only=lambda name, _: name != "alembic_version")
+        for table in schema.sorted_tables:
+            for row in old.execute(table.select()).mappings():
+                new.execute(table.insert(), dict(row))
+        new.exec_driver_sql("SELECT setval('audit_id_seq', max(id)) FROM audit")
 
 
 @pytest.fixture
