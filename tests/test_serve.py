@@ -9,8 +9,10 @@ from pathlib import Path
 
 import httpx2
 import pytest
+from starlette.testclient import TestClient
 from support.processes import GATEPOST, eventually, in_process
 
+from gatepost import Service
 from gatepost.client import CallError, Client
 
 APP = """\
@@ -61,6 +63,12 @@ def test_a_call_that_outlasts_the_drain_is_told_that_its_outcome_is_unknown(conf
         server.terminate()
         assert "its outcome is unknown" in call.result().json()["detail"]
     assert "Traceback" not in server.log.read_text()
+
+
+def test_a_failed_start_is_raised_to_a_test_client(configure):
+    configure(max_batch="many")
+    with pytest.raises(Exception, match="GATEPOST_MAX_BATCH"), TestClient(Service("Broken")):
+        pass
 
 
 def test_reload():

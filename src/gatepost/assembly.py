@@ -15,6 +15,7 @@ from gatepost.core.about import About
 from gatepost.core.action import Action
 from gatepost.core.catalogue import Catalogue
 from gatepost.core.changes import Changes
+from gatepost.core.clock import SECOND, now
 from gatepost.core.errors import needing_extra
 from gatepost.core.gate import Gate
 from gatepost.core.limits import Limiter, MemoryLimiter
@@ -37,7 +38,6 @@ from gatepost.language.phrases import Phrasebook
 from gatepost.settings import Settings, signing_key
 from gatepost.store import Store, notices
 from gatepost.store.storage import Storage
-from gatepost.store.tables import SECOND, now
 from gatepost.tasks.announcer import Announcer
 from gatepost.tasks.approval_rows import ApprovalRows
 from gatepost.tasks.approvals import Approvals

@@ -191,7 +191,7 @@ class Service(Declarer):
             known = isinstance(error, GatepostError)
             message = str(error) if known else traceback.format_exc()
             await send({"type": "lifespan.startup.failed", "message": message})
-            return
+            raise  # or Starlette's test client would wait for a shutdown
         async with self.lifespan():
             await send({"type": "lifespan.startup.complete"})
             await receive()

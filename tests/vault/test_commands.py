@@ -153,6 +153,14 @@ def test_the_client_renews_its_token_and_repeats_no_upstream_call(clock, vault, 
                 client.use(connection, "GET", path)
 
 
+def test_a_secret_named_error_is_no_error(vault):
+    app = vault.enrol()
+    body, admin = {"secretValue": "x"}, {"X-ADMIN-KEY": ADMIN_KEY}
+    vault.http.put("/api/admin/apps/pay/secrets/error", json=body, headers=admin)
+    with VaultClient(vault.http.url, "pay", app.client_secret) as client:
+        assert client.names() == ["default", "error"]
+
+
 @pytest.mark.anyio
 async def test_the_async_client(vault, upstream):
     (app := vault.enrol()).connect(upstream.url, "planted")

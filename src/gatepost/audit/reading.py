@@ -8,8 +8,9 @@ from typing import Any
 from sqlalchemy import ColumnElement, RowMapping, func, select
 
 from gatepost.audit.record import storable
+from gatepost.core.clock import to_iso
 from gatepost.store import Store
-from gatepost.store.tables import audit, to_iso
+from gatepost.store.tables import audit
 
 
 def search(

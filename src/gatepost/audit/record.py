@@ -4,9 +4,9 @@ import hashlib
 from collections.abc import Mapping
 from typing import Any
 
+from gatepost.core.clock import now
 from gatepost.core.events import Event
 from gatepost.core.json_text import clip, dumps
-from gatepost.store.tables import now
 
 MAX_ARGUMENT_BYTES = 4096
 

@@ -7,9 +7,10 @@ from sqlalchemy import Connection, delete, select, update
 from gatepost.audit.chain import Chains, Link
 from gatepost.audit.verifying import bad_record, end_of
 from gatepost.core.caller import Caller
+from gatepost.core.clock import to_iso
 from gatepost.core.events import Audit, Event
 from gatepost.store import Store
-from gatepost.store.tables import audit, audit_chains, to_iso
+from gatepost.store.tables import audit, audit_chains
 
 AT_ONCE = 1000  # so that calls do not wait long for the writer
 

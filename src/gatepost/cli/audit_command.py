@@ -10,10 +10,10 @@ import click
 
 from gatepost.audit import reading, retention, verifying
 from gatepost.audit.log import AuditLog
-from gatepost.cli.output import echo_table
-from gatepost.cli.store_options import Moment, data_option, json_option, open_store
+from gatepost.cli.output import echo_table, json_option
+from gatepost.cli.store_options import Moment, data_option, open_store
+from gatepost.core.clock import to_iso
 from gatepost.core.events import OUTCOMES
-from gatepost.store.tables import to_iso
 
 TABLE_ROWS = 100
 
@@ -27,7 +27,7 @@ def command() -> None:
 @click.option("--caller", help="Only this caller's records.")
 @click.option("--action", help="Only this action's.")
 @click.option("--outcome", type=click.Choice(OUTCOMES), help="Only those with this outcome.")
-@click.option("--via", help="Only those that came over mcp, a2a, rest or cli.")
+@click.option("--via", help="Only those that came over mcp, a2a, rest, console, cli or server.")
 @click.option("--reference", help="Only the call with this reference.")
 @click.option("--since", type=Moment(direction=-1), help="As 15m, 7d or 2027-01-31.")
 @click.option("--until", type=Moment(direction=-1), help="Likewise.")

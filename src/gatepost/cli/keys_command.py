@@ -4,10 +4,10 @@ from pathlib import Path
 
 import click
 
-from gatepost.cli.output import echo_listing
-from gatepost.cli.store_options import Moment, data_option, json_option, open_store, roles_option
+from gatepost.cli.output import echo_listing, json_option
+from gatepost.cli.store_options import Moment, data_option, open_store, roles_option
+from gatepost.core.clock import now, to_iso
 from gatepost.identity.keys import Keys
-from gatepost.store.tables import now, to_iso
 
 
 @click.group("keys")

@@ -7,6 +7,8 @@ import click
 
 from gatepost.core.json_text import printable
 
+json_option = click.option("--json", "as_json", is_flag=True, help="Print JSON.")
+
 
 def echo_result(value: object) -> None:
     if isinstance(value, str):

@@ -32,9 +32,9 @@ def greeting(service: Service, settings: Settings, url: str) -> str:
     lines = [f"{service.name} is serving {count} action(s) at {url}"]
     for entrance in service._entrances:
         if isinstance(entrance, Mcp):
-            lines.append(f"  MCP   {url}{entrance.paths[0]}")
+            lines.append(f"  MCP   {url}{entrance._paths[0]}")
         elif isinstance(entrance, A2a):
-            lines.append(f"  A2A   {url}{entrance.card_folder}agent-card.json")
+            lines.append(f"  A2A   {url}{entrance._card_folder}agent-card.json")
         elif isinstance(entrance, Rest):
             document = "/openapi.json" if entrance.routes is None else ""
             lines.append(f"  REST  {url}{entrance.path.rstrip('/')}{document}")

@@ -9,13 +9,13 @@ from pathlib import Path
 import click
 from sqlalchemy.exc import DBAPIError
 
+from gatepost.core.clock import from_datetime
 from gatepost.core.errors import GatepostError
 from gatepost.core.outcomes import Unavailable
 from gatepost.settings import Settings, load_settings
 from gatepost.store import Store
 from gatepost.store.database import cause_of
 from gatepost.store.store import NoStore
-from gatepost.store.tables import from_datetime
 
 _UNITS = {"s": "seconds", "m": "minutes", "h": "hours", "d": "days", "w": "weeks"}
 
@@ -30,7 +30,6 @@ data_option = click.option(
 roles_option = click.option(
     "--role", "roles", multiple=True, callback=_split_roles, help="A role. Repeat it for more."
 )
-json_option = click.option("--json", "as_json", is_flag=True, help="Print JSON.")
 
 
 @contextmanager

@@ -5,8 +5,8 @@ from pathlib import Path
 
 import click
 
-from gatepost.cli.output import echo_listing
-from gatepost.cli.store_options import data_option, json_option, open_store, roles_option
+from gatepost.cli.output import echo_listing, json_option
+from gatepost.cli.store_options import data_option, open_store, roles_option
 from gatepost.core.errors import GatepostError
 from gatepost.identity.users import Users
 

@@ -7,8 +7,7 @@ from pydantic import ValidationError
 
 from gatepost.assembly import at_home
 from gatepost.cli.loading import load_service
-from gatepost.cli.output import echo_json, echo_table
-from gatepost.cli.store_options import json_option
+from gatepost.cli.output import echo_json, echo_table, json_option
 from gatepost.core.access_table import AccessTable
 from gatepost.core.errors import GatepostError
 from gatepost.core.json_text import printable

@@ -52,9 +52,7 @@ class ActionInfo:
 class Answer:
     """The agent's reply to a sentence."""
 
-    outcome: (
-        str  # "done", "unconfirmed", "question", "not_understood", "denied", "failed" or "canceled"
-    )
+    outcome: str  # "done", or what it waits for or why it did not run: see docs/sentences.md
     text: str
     result: Any
     call: dict[str, Any] | None  # how the sentence was read: {"skill", "arguments"}
@@ -78,7 +76,7 @@ class Exchange(NamedTuple, Generic[T]):
     def finish(self, response: httpx2.Response) -> T:
         with suppress(ValueError, LookupError, TypeError):
             body = {} if response.status_code == 204 else response.json()
-            if response.is_success and "error" not in body:
+            if response.is_success and not (isinstance(body, dict) and "error" in body):
                 return self.read(body)
         raise failure_in(response)
 

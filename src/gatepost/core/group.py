@@ -12,13 +12,16 @@ from gatepost.core.rules import Rule
 Function = TypeVar("Function", bound=Callable[..., Any])
 
 
-class _Options(TypedDict, total=False):
+class CommonOptions(TypedDict, total=False):
     allow: Rule
     name: str
     description: str
     sensitive: bool | Literal["result"]
     conceal: bool
     limit: str
+
+
+class _Options(CommonOptions, total=False):
     complete: Mapping[str, Suggest]
 
 

@@ -139,12 +139,12 @@ class Builder:
         )
         messages = Messages(methods, way.door, self.settings.max_batch)
         transport, found = StreamableHttp(messages, self.streams), []
-        for path in entrance.paths:
+        for path in entrance._paths:
             self._speakers.setdefault(path, []).append(transport)
             found.append(Endpoint("GET", path, transport.listen, way.door))
-        if entrance.sse_path:
+        if entrance._sse_path:
             self.sse_transports.append(sse := SseTransport(messages, self.site, self.streams))
-            found += sse.endpoints(entrance.sse_path, entrance.paths[0].rstrip("/") + "/message")
+            found += sse.endpoints(entrance._sse_path, entrance._paths[0].rstrip("/") + "/message")
         return found
 
     def _a2a(self, entrance: A2a, way: _Way) -> list[Endpoint]:

@@ -61,11 +61,11 @@ class Mcp(Entrance):
         _require_paths(self.path, self.sse)
 
     @property
-    def paths(self) -> list[str]:
+    def _paths(self) -> list[str]:
         return [self.path] if self.path else ["/mcp", "/"]
 
     @property
-    def sse_path(self) -> str | None:
+    def _sse_path(self) -> str | None:
         return self.sse or (None if self.path else "/sse")
 
 
@@ -111,7 +111,7 @@ class A2a(Entrance):
             )
 
     @property
-    def card_folder(self) -> str:
+    def _card_folder(self) -> str:
         return (self.card_at or self.path).rstrip("/") + "/.well-known/"
 
 

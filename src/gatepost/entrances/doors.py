@@ -87,5 +87,5 @@ def protected_resource(
         scope for action in actions if not action.conceal for scope in scopes_named(action.rule)
     }
     scopes = sorted(named) if settings.oidc_scopes is None else settings.oidc_scopes
-    paths = {path for e in usual if isinstance(e, Mcp) for path in (*e.paths, e.sse_path or "/")}
+    paths = {path for e in usual if isinstance(e, Mcp) for path in (*e._paths, e._sse_path or "/")}
     return Resource(name, site, provider, scopes, paths - {"/"})

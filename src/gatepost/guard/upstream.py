@@ -7,10 +7,11 @@ import re
 from collections.abc import AsyncIterator, Awaitable, Callable, Iterator, Mapping, Sequence
 from contextlib import asynccontextmanager, contextmanager, suppress
 from dataclasses import replace
-from typing import Any, Literal, TypedDict, Unpack
+from typing import Any, Literal, Unpack
 
 from gatepost import DefinitionError, Rule, Storage, Work
 from gatepost.core.action import ActionKind, Declaration, arguments_in_rules
+from gatepost.core.group import CommonOptions
 from gatepost.core.outcomes import Done, Unavailable
 from gatepost.core.signature import Closed
 from gatepost.core.uri_template import UriTemplate
@@ -28,16 +29,7 @@ START_WAIT_S = 15  # after which the service starts without it
 _KINDS: dict[str, ActionKind] = {"tools": "action", "resources": "resource", "prompts": "prompt"}
 
 
-class _Options(TypedDict, total=False):
-    allow: Rule
-    name: str
-    description: str
-    sensitive: bool | Literal["result"]
-    conceal: bool
-    limit: str
-
-
-class _ToolOptions(_Options, total=False):
+class _ToolOptions(CommonOptions, total=False):
     read_only: bool
     idempotent: bool
     background: bool
@@ -104,7 +96,7 @@ class Upstream(LiveGroup):
         usual = {"name": self._prefix + tool, "read_only": False}
         self._open(("tools", tool), relay, usual | _known(options, _ToolOptions))
 
-    def open_resource(self, uri: str, /, **options: Unpack[_Options]) -> None:
+    def open_resource(self, uri: str, /, **options: Unpack[CommonOptions]) -> None:
         """`uri` is a resource's or a template's, as the upstream lists it."""
 
         async def relay(arguments: dict[str, Any], work: Work) -> Done:
@@ -112,15 +104,15 @@ class Upstream(LiveGroup):
 
         name = re.sub(r"[^A-Za-z0-9.-]+", "_", uri).strip("_")[-128:].lstrip(".-")
         self._open(
-            ("resources", uri), relay, {"name": name, "uri": uri} | _known(options, _Options)
+            ("resources", uri), relay, {"name": name, "uri": uri} | _known(options, CommonOptions)
         )
 
-    def open_prompt(self, prompt: str, /, **options: Unpack[_Options]) -> None:
+    def open_prompt(self, prompt: str, /, **options: Unpack[CommonOptions]) -> None:
         async def relay(arguments: dict[str, Any], work: Work) -> Done:
             return await relaying.get_prompt(self._link, prompt, arguments, work)
 
         usual = {"name": self._prefix + prompt}
-        self._open(("prompts", prompt), relay, usual | _known(options, _Options))
+        self._open(("prompts", prompt), relay, usual | _known(options, CommonOptions))
 
     def _open(self, place: Place, relay: Callable[..., Any], options: dict[str, Any]) -> None:
         if place in self._opened:

@@ -13,12 +13,13 @@ from sqlalchemy import RowMapping, bindparam, insert, select, update
 
 from gatepost.audit.log import recorded
 from gatepost.core.caller import Caller
+from gatepost.core.clock import now, to_iso
 from gatepost.core.errors import GatepostError
 from gatepost.core.gate import Visit
 from gatepost.identity.names import change, checked_name, refuse_lookalike, roles_text
 from gatepost.store import Store
 from gatepost.store.database import Statement
-from gatepost.store.tables import api_keys, now, to_iso, users
+from gatepost.store.tables import api_keys, users
 
 _KEY = re.compile(r"gp_([0-9a-f]{12})_[0-9a-f]{64}")
 # A key named like a user is that user, so disabling the user stops the key.

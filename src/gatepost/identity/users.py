@@ -9,6 +9,7 @@ from sqlalchemy import RowMapping, bindparam, insert, select, update
 
 from gatepost.audit.log import recorded
 from gatepost.core.caller import Caller
+from gatepost.core.clock import now, to_iso
 from gatepost.core.errors import GatepostError
 from gatepost.core.events import Event
 from gatepost.core.gate import Visit
@@ -16,7 +17,7 @@ from gatepost.identity.names import change, checked_name, normal, refuse_lookali
 from gatepost.identity.passwords import Verifier, hash_password
 from gatepost.store import Store
 from gatepost.store.database import Statement
-from gatepost.store.tables import now, to_iso, users
+from gatepost.store.tables import users
 
 MAX_PASSWORD_LENGTH = 1024
 _BY_NAME = Statement(select(users).where(users.c.name == bindparam("name")))

@@ -16,11 +16,12 @@ from sqlalchemy import bindparam, delete, func, insert, select
 
 from gatepost.core import faults
 from gatepost.core.changes import Changes
+from gatepost.core.clock import SECOND, now
 from gatepost.core.json_text import dumps
 from gatepost.store.database import Statement
 from gatepost.store.envelope import Unopenable, seal, unseal
 from gatepost.store.store import Store
-from gatepost.store.tables import SECOND, notices, now
+from gatepost.store.tables import notices
 
 POLL_S = 0.1
 KEPT_S = 30

@@ -1,8 +1,5 @@
 """The schema. Times are microseconds since 1970 in UTC; lists and documents are JSON text."""
 
-import time
-from datetime import UTC, datetime, timedelta
-
 from sqlalchemy import (
     BigInteger,
     Column,
@@ -14,23 +11,6 @@ from sqlalchemy import (
     Text,
     UniqueConstraint,
 )
-
-SECOND = 1_000_000
-_EPOCH = datetime(1970, 1, 1, tzinfo=UTC)
-
-
-def now() -> int:
-    return time.time_ns() // 1000
-
-
-def from_datetime(moment: datetime) -> int:
-    return (moment - _EPOCH) // timedelta(microseconds=1)
-
-
-def to_iso(moment: int) -> str:
-    stamp = (_EPOCH + timedelta(microseconds=moment)).isoformat(timespec="milliseconds")
-    return stamp.replace("+00:00", "Z")
-
 
 # Compared byte by byte on both engines, whatever the locale of the database.
 _Key = Text().with_variant(Text(collation="C"), "postgresql")

@@ -4,10 +4,11 @@ from typing import Any, NamedTuple
 
 from sqlalchemy import Connection, and_, bindparam, delete, func, insert, select, update
 
+from gatepost.core.clock import now
 from gatepost.core.outcomes import Limited
 from gatepost.store import Store
 from gatepost.store.database import Statement
-from gatepost.store.tables import approvals, now, tasks
+from gatepost.store.tables import approvals, tasks
 from gatepost.tasks.task import Key, Task, TaskNotWaiting
 
 _OURS = approvals.c.service == bindparam("service")

@@ -6,6 +6,7 @@ from typing import Any
 
 from gatepost.core.action import Action
 from gatepost.core.caller import Caller, owner_of
+from gatepost.core.clock import SECOND, now, to_iso
 from gatepost.core.events import Audit, Event
 from gatepost.core.gate import Permit, Visit
 from gatepost.core.json_text import dumps_exact
@@ -20,7 +21,6 @@ from gatepost.core.outcomes import (
 )
 from gatepost.core.rules import Answer, decide
 from gatepost.settings import Settings
-from gatepost.store.tables import SECOND, now, to_iso
 from gatepost.tasks import shown
 from gatepost.tasks.approval_rows import ApprovalRows, Row
 from gatepost.tasks.runner import Runner, proposal_of

@@ -6,8 +6,8 @@ from contextlib import aclosing
 
 import httpx2
 
+from gatepost.core.clock import SECOND, now
 from gatepost.core.faults import logger
-from gatepost.store.tables import SECOND, now
 
 TIMEOUT_S = 10
 RETRIES_S = (1, 5, 25, 120, 600, 3000)

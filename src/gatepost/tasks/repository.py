@@ -18,6 +18,7 @@ from sqlalchemy import (
     update,
 )
 
+from gatepost.core.clock import SECOND, now
 from gatepost.core.faults import logger
 from gatepost.core.json_text import dumps
 from gatepost.core.outcomes import Done, Failed, Unavailable
@@ -26,7 +27,7 @@ from gatepost.settings import Settings
 from gatepost.store import Store
 from gatepost.store.database import Statement
 from gatepost.store.envelope import Unopenable, seal, unseal
-from gatepost.store.tables import SECOND, now, tasks, webhooks
+from gatepost.store.tables import tasks, webhooks
 from gatepost.tasks.task import Key, Task, TaskNotWaiting
 
 LEASE_S = 10
@@ -97,7 +98,10 @@ class Filter(NamedTuple):
 
 
 class Repository:
-    """A task is sealed whole: it may hold secrets, and it says as whom a function is resumed."""
+    """A task is sealed whole: it may hold secrets, and it says as whom a function is resumed.
+
+    The names of `Task`'s fields, and the order of those of the tuples in it, are a stored format.
+    """
 
     def __init__(self, store: Store, service: str, settings: Settings) -> None:
         self._store = store

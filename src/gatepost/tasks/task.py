@@ -5,11 +5,11 @@ import uuid
 from dataclasses import dataclass, field
 from typing import Any, Literal, NotRequired, Self, TypedDict
 
+from gatepost.core.clock import now
 from gatepost.core.content import Part
 from gatepost.core.forms import ELICIT
 from gatepost.core.outcomes import Done, Failed, Refusal
 from gatepost.core.work import Log, News, Progress
-from gatepost.store.tables import now
 
 State = Literal[
     "submitted",

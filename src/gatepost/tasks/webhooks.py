@@ -5,11 +5,12 @@ from typing import Any, NamedTuple
 
 from sqlalchemy import Connection, and_, bindparam, delete, func, insert, select, update
 
+from gatepost.core.clock import now
 from gatepost.core.outcomes import Invalid, Problem, Unavailable
 from gatepost.store import Store
 from gatepost.store.database import Statement
 from gatepost.store.envelope import Unopenable, seal, unseal
-from gatepost.store.tables import now, webhooks
+from gatepost.store.tables import webhooks
 from gatepost.tasks.task import Key
 
 MAX_PER_TASK = 10

@@ -4,8 +4,7 @@ from typing import Any
 
 import click
 
-from gatepost.cli.output import echo_json, echo_table
-from gatepost.cli.store_options import json_option
+from gatepost.cli.output import echo_json, echo_table, json_option
 from gatepost.cli.vault_command.remote import administer, listed, url_option
 
 

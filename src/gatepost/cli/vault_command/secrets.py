@@ -6,8 +6,7 @@ from typing import Any
 
 import click
 
-from gatepost.cli.output import echo_json, echo_table
-from gatepost.cli.store_options import json_option
+from gatepost.cli.output import echo_json, echo_table, json_option
 from gatepost.cli.vault_command.remote import administer, url_option
 from gatepost.core.errors import GatepostError
 

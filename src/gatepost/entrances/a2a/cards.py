@@ -50,7 +50,7 @@ class Cards:
         if self.signer:
             handlers["jwks.json"] = self._serve_keys
         return [
-            Endpoint("GET", self.entrance.card_folder + name, go, self.door)
+            Endpoint("GET", self.entrance._card_folder + name, go, self.door)
             for name, go in handlers.items()
         ]
 
@@ -58,7 +58,7 @@ class Cards:
         """A card for 1.0 alone if `pure`, else one with the fields of all three dialects."""
         card = self._card(request, actions)
         if self.signer:
-            keys_url = f"{self.site.url(request)}{self.entrance.card_folder}jwks.json"
+            keys_url = f"{self.site.url(request)}{self.entrance._card_folder}jwks.json"
             card["signatures"] = [self.signer.signature(card, keys_url)]
         if pure:
             return card

@@ -4,13 +4,13 @@ from abc import ABC, abstractmethod
 from enum import Enum, auto
 from typing import Any, ClassVar
 
+from gatepost.core.clock import to_iso
 from gatepost.core.content import Part
 from gatepost.core.outcomes import Done
 from gatepost.core.validation import MAX_EXACT_IN_FLOAT
 from gatepost.entrances.a2a import errors
 from gatepost.entrances.a2a.params import Json
 from gatepost.entrances.jsonrpc import RpcError
-from gatepost.store.tables import to_iso
 from gatepost.tasks.conversation import Sending
 from gatepost.tasks.task import Task, Turn, new_id
 from gatepost.tasks.webhooks import Webhook

@@ -3,10 +3,10 @@
 import base64
 import sys
 
+from gatepost.core.clock import from_datetime
 from gatepost.core.outcomes import Invalid, Problem
 from gatepost.entrances.a2a.dialects import DIALECTS
 from gatepost.entrances.a2a.params import Json, ListQuery
-from gatepost.store.tables import from_datetime
 from gatepost.tasks.repository import Filter, Repository
 
 _NAMES = ("SUBMITTED", "WORKING", "COMPLETED", "FAILED", "CANCELED", "REJECTED")

@@ -8,10 +8,10 @@ from contextlib import asynccontextmanager, suppress
 import httpx2
 
 from gatepost.core.addresses import is_protected
+from gatepost.core.clock import now
 from gatepost.core.json_text import dumps
 from gatepost.core.outcomes import Invalid, Problem, Refusal
 from gatepost.entrances.a2a.dialects import DIALECTS
-from gatepost.store.tables import now
 from gatepost.tasks import delivery
 from gatepost.tasks.repository import Repository
 from gatepost.tasks.task import Task

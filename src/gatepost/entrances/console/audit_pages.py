@@ -13,6 +13,7 @@ from starlette.responses import Response
 
 from gatepost.audit import reading
 from gatepost.audit.verifying import verify
+from gatepost.core.clock import SECOND, from_datetime, now, to_iso
 from gatepost.core.errors import GatepostError
 from gatepost.core.events import OUTCOMES, Event
 from gatepost.core.json_text import printable
@@ -20,7 +21,6 @@ from gatepost.core.outcomes import Invalid, Problem
 from gatepost.entrances.console.frame import VIA, Frame, Page, View
 from gatepost.entrances.http.request import BadRequest
 from gatepost.store import Store
-from gatepost.store.tables import SECOND, from_datetime, now, to_iso
 
 PAGE_ROWS = 50
 MAX_EXPORTED = 100_000

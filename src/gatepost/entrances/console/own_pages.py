@@ -14,6 +14,7 @@ from starlette.responses import Response
 
 from gatepost.core.action import Action
 from gatepost.core.caller import owner_of
+from gatepost.core.clock import to_iso
 from gatepost.core.forms import as_reply
 from gatepost.core.gate import Proposal
 from gatepost.core.json_text import clip
@@ -23,7 +24,6 @@ from gatepost.entrances.console.frame import Frame, Page, View
 from gatepost.entrances.console.samples import samples_for
 from gatepost.entrances.declared import Entrance
 from gatepost.entrances.http.door import status_of
-from gatepost.store.tables import to_iso
 from gatepost.tasks.approvals import MAX_REASON, Approvals, described
 from gatepost.tasks.repository import Filter
 from gatepost.tasks.runner import Runner

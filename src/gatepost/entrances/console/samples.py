@@ -19,13 +19,13 @@ def _samples(name: str, url: str, entrance: Entrance) -> Iterator[tuple[str, str
         return json.dumps({"mcpServers": {name: server}}, indent=2)
 
     if isinstance(entrance, Mcp):
-        at, variables = url + entrance.paths[0], {"GATEPOST_API_KEY": "YOUR_KEY"}
+        at, variables = url + entrance._paths[0], {"GATEPOST_API_KEY": "YOUR_KEY"}
         local = as_mcp_server(command="gatepost", args=["bridge", at], env=variables)
         remote = as_mcp_server(type="http", url=at, headers={"Authorization": "Bearer YOUR_KEY"})
         yield "Claude Desktop and other stdio clients", local
         yield "MCP clients that speak HTTP", remote
     elif isinstance(entrance, A2a):
-        yield "A2A: the agent card", f"{url}{entrance.card_folder}agent-card.json"
+        yield "A2A: the agent card", f"{url}{entrance._card_folder}agent-card.json"
     elif isinstance(entrance, Rest) and entrance.routes is None:
         at = url + entrance.path.rstrip("/")
         program = f'with Client("{at}", key="YOUR_KEY") as client:\n    print(client.actions())'

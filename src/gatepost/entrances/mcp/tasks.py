@@ -4,12 +4,12 @@ from collections.abc import Sequence
 from contextlib import suppress
 
 from gatepost.core.action import Action
+from gatepost.core.clock import now, to_iso
 from gatepost.core.outcomes import Failed
 from gatepost.entrances.jsonrpc import INTERNAL_ERROR, INVALID_PARAMS, RpcError
 from gatepost.entrances.mcp import asking
 from gatepost.entrances.mcp.line import Call, Json
 from gatepost.entrances.mcp.offers import Offer
-from gatepost.store.tables import now, to_iso
 from gatepost.tasks.runner import Runner
 from gatepost.tasks.task import Task, TaskNotFound, TaskNotWaiting
 

@@ -1,0 +1,20 @@
+"""Times as they are stored: microseconds since 1970, in UTC."""
+
+import time
+from datetime import UTC, datetime, timedelta
+
+SECOND = 1_000_000
+_EPOCH = datetime(1970, 1, 1, tzinfo=UTC)
+
+
+def now() -> int:
+    return time.time_ns() // 1000
+
+
+def from_datetime(moment: datetime) -> int:
+    return (moment - _EPOCH) // timedelta(microseconds=1)
+
+
+def to_iso(moment: int) -> str:
+    stamp = (_EPOCH + timedelta(microseconds=moment)).isoformat(timespec="milliseconds")
+    return stamp.replace("+00:00", "Z")
