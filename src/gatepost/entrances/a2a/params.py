@@ -1,5 +1,6 @@
 """Reading a request's params, in what the dialects share."""
 
+from functools import cache
 from typing import Annotated, Any, Self
 
 from pydantic import (
@@ -36,6 +37,12 @@ class Params(BaseModel):
         if not isinstance(given, dict):
             return given
         return {key: value for key, value in given.items() if value is not None and value != ""}
+
+    @classmethod
+    @cache
+    def usual(cls) -> Self:
+        """With every default. It is shared, so it must not be changed."""
+        return cls()
 
     @classmethod
     def read(cls, params: Json) -> Self:

@@ -2,7 +2,7 @@
 
 from typing import ClassVar, Literal
 
-from pydantic import Field, NonNegativeInt
+from pydantic import NonNegativeInt
 
 from gatepost.core.content import Part
 from gatepost.entrances.a2a import dialect
@@ -25,7 +25,7 @@ class _Configuration(Params):
 
 class _Send(Params):
     message: _Message
-    configuration: _Configuration = Field(default_factory=_Configuration)
+    configuration: _Configuration | None = None
 
 
 class _SetPush(Params):
@@ -55,7 +55,7 @@ class V03(Dialect):
 
     def sending(self, params: Json) -> Sending:
         send = _Send.read(params)
-        given, options = send.message, send.configuration
+        given, options = send.message, send.configuration or _Configuration.usual()
         push = options.push_notification_config
         return Sending(
             given.turn(),

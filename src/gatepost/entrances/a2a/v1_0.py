@@ -2,7 +2,7 @@
 
 from typing import Any, ClassVar, Literal
 
-from pydantic import Field, NonNegativeInt
+from pydantic import NonNegativeInt
 
 from gatepost.core.content import Part
 from gatepost.entrances.a2a import dialect, errors
@@ -26,7 +26,7 @@ class _Configuration(Params):
 
 class _Send(Params):
     message: _Message
-    configuration: _Configuration = Field(default_factory=_Configuration)
+    configuration: _Configuration | None = None
 
 
 class _PushQuery(Params):
@@ -52,7 +52,7 @@ class V1(Dialect):
 
     def sending(self, params: Json) -> Sending:
         send = _Send.read(params)
-        given, options = send.message, send.configuration
+        given, options = send.message, send.configuration or _Configuration.usual()
         push = options.task_push_notification_config
         return Sending(
             given.turn(),
