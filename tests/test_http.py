@@ -51,6 +51,7 @@ def nested(depth):
         pytest.param(b" [" + b"{}," * 60_000 + b"x", 400, "limit of 50", id="batch, unparsed"),
         (b'{"value": NaN}', 400, "line 1 column"),
         (b'{"value": 1e999}', 400, "limit of 1e308"),
+        (b'{"value": 1e99999999999999999999}', 400, "limit of 308"),
         (b'{"value": "\\ud800"}', 400, "line 1 column"),
         (b'{"value": "\xe9"}', 400, "UTF-8"),
         (b"{'value': 1}", 400, "line 1 column"),

@@ -45,6 +45,8 @@ def loads(text: bytes) -> Any:
     except ValueError as error:
         if "recursion limit" in str(error):
             raise _too_deep() from None
+        if "decimal.InvalidOperation" in str(error):
+            raise JsonError("A JSON number's exponent is beyond the limit of 308.") from None
         raise JsonError(f"Not valid UTF-8 JSON: {clip(str(error), 200)}.") from None
     if text.count(b"[") + text.count(b"{") <= MAX_DEPTH and not _FRACTION.search(text):
         return value
