@@ -144,6 +144,14 @@ def test_operators_pages_have_a_rule_of_their_own(http, add_user):
     assert {http.get(f"/console/{page}").status_code for page in OPERATORS_PAGES} == {200}
 
 
+@pytest.mark.parametrize("choice", [{}, {"choice": "Enable"}])
+def test_an_unknown_choice_disables_nobody(http, choice):
+    sign_in(http)
+    refused = submit(http, "/console/people", name="max", **choice)
+    assert (refused.status_code, "enable, disable or revoke" in refused.text) == (422, True)
+    assert http.get("/console").status_code == 200
+
+
 def test_a_session_ends_with_its_user_or_its_time(clock, http):
     sign_in(http)
     clock.shift(8 * 3600 + 1)

@@ -9,6 +9,7 @@ from starlette.responses import Response
 from gatepost.core.access_table import AccessTable
 from gatepost.core.action import Action
 from gatepost.core.errors import GatepostError
+from gatepost.core.outcomes import Invalid, Problem
 from gatepost.entrances.console.frame import Page, View
 from gatepost.entrances.http.request import BadRequest
 from gatepost.identity.keys import Keys
@@ -39,6 +40,8 @@ class AccessPages:
 
     async def _change(self, page: Page) -> Response:
         by, name, choice = page.visit, page.form.get("name", ""), page.form.get("choice")
+        if choice not in ("enable", "disable", "revoke"):
+            raise Invalid(Problem("choice", "Send enable, disable or revoke"))
         try:
             if choice == "revoke":
                 await asyncio.to_thread(Keys(self.store, by).revoke, name, page.form.get("id", ""))
