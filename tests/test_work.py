@@ -302,6 +302,13 @@ def awkward(serve):
             await asyncio.wait_for(work.ask("Quick?"), 0.1)
         await held()
 
+    @job
+    async def hasty(work: Work) -> None:
+        with suppress(TimeoutError):
+            async with asyncio.timeout(0):  # while the question is being stored
+                await work.ask("Quick?")
+        await held()
+
     with Client((http := serve(service, drain_s=0)).url) as http.client:
         yield http
 
@@ -333,10 +340,14 @@ def test_a_stream_loses_nothing_of_a_large_result(awkward):
     assert (len(told), len(last["result"]["content"][0]["resource"]["blob"])) == (3000, 6_666_668)
 
 
-def test_a_question_that_the_function_gave_up_is_closed(awkward):
-    task = awkward.client.start("impatient")
+@pytest.mark.parametrize("action", ["impatient", "hasty"])
+def test_a_question_that_the_function_gave_up_is_closed(awkward, action, caplog):
+    task = awkward.client.start(action)
     eventually(marks)
     assert awkward.get(f"/api/tasks/{task.id}").json()["state"] == "working"
+    release()
+    eventually(lambda: awkward.get(f"/api/tasks/{task.id}").json()["state"] == "completed")
+    assert "not stored" not in caplog.text
 
 
 def test_one_callers_open_questions_hold_up_nobody_else(http):

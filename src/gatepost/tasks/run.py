@@ -79,11 +79,12 @@ class Run(Channel):
 
     async def request(self, requests: Requests) -> dict[str, Any]:
         answers = self._job["answers"]
-        if open_ones := {key: dict(sent) for key, sent in requests.items() if key not in answers}:
-            text = str(next(iter(open_ones.values())).get("params", {}).get("message", ""))
-            asking = self.task.become("input-required", "question", text, questions=open_ones)
-            await self._change(asking.but(keep="yes"))
+        open_ones = {key: dict(sent) for key, sent in requests.items() if key not in answers}
         try:
+            if open_ones:
+                text = str(next(iter(open_ones.values())).get("params", {}).get("message", ""))
+                asking = self.task.become("input-required", "question", text, questions=open_ones)
+                await self._change(asking.but(keep="yes"))
             async with asyncio.timeout(KEEP_BRIEFLY_S):
                 while not (self.stopping or requests.keys() <= answers.keys()):
                     self._woken.clear()
@@ -114,7 +115,10 @@ class Run(Channel):
 
     async def _change(self, task: Task) -> None:
         self.task = task
-        await self.save()
+        # Cancelling cannot withdraw the write, and the next one must know the step that it stored.
+        [error] = await asyncio.shield(asyncio.gather(self.save(), return_exceptions=True))
+        if error:
+            raise error
         self._watchers.announce(task)
 
     def _ended(self, work: asyncio.Task[Done | Failed]) -> Task:
