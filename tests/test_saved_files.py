@@ -3,6 +3,7 @@
 import json
 import sys
 import tomllib
+import unicodedata
 from pathlib import Path
 
 import pytest
@@ -103,3 +104,9 @@ def test_another_encoding_is_named(gatepost, name, text, command, encoding):
     error = gatepost(*command, code=1).stderr
     assert name in error
     assert "UTF-8" in error
+
+
+def test_a_role_with_its_accent_stored_apart_is_the_same_role(gatepost):
+    Path("guard.toml").write_bytes(unicodedata.normalize("NFD", GUARD).encode())
+    table = json.loads(gatepost(*READ_GUARD, "--json").stdout)
+    assert "has role G\u00c9RANT" in table["actions"]["write"]["allow"][0]

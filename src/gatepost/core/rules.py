@@ -5,6 +5,7 @@ Asked without arguments a rule answers no, maybe or yes; asked with them, no or 
 """
 
 import inspect
+import unicodedata
 from abc import ABC, abstractmethod
 from collections.abc import Awaitable, Callable, Iterator, Mapping
 from dataclasses import dataclass, replace
@@ -205,7 +206,8 @@ signed_in: Rule = _SignedIn()
 
 def role(name: str, *surplus: Never) -> Rule:
     """The caller holds this role. Letter case counts, and no role implies another."""
-    return _Role(_require_name("role", name, *surplus))
+    # Stored roles have their accents composed, and text pasted on a Mac may not.
+    return _Role(unicodedata.normalize("NFC", _require_name("role", name, *surplus)))
 
 
 def scope(name: str, *surplus: Never) -> Rule:
