@@ -110,3 +110,8 @@ def test_a_role_with_its_accent_stored_apart_is_the_same_role(gatepost):
     Path("guard.toml").write_bytes(unicodedata.normalize("NFD", GUARD).encode())
     table = json.loads(gatepost(*READ_GUARD, "--json").stdout)
     assert "has role G\u00c9RANT" in table["actions"]["write"]["allow"][0]
+
+
+def test_a_guard_file_may_be_named_in_capitals(gatepost):
+    Path("GUARD.TOML").write_bytes(GUARD.encode())
+    assert "write" in gatepost("who-can", "GUARD.TOML").stdout

@@ -20,7 +20,7 @@ def split_target(app: str) -> tuple[str, str]:
 
 
 def load_service(app: str) -> Service:
-    if app.endswith(".toml"):
+    if app.lower().endswith(".toml"):
         from gatepost.guard import create_guard  # slow to import
 
         return create_guard(app)
