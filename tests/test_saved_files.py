@@ -115,3 +115,17 @@ def test_a_role_with_its_accent_stored_apart_is_the_same_role(gatepost):
 def test_a_guard_file_may_be_named_in_capitals(gatepost):
     Path("GUARD.TOML").write_bytes(GUARD.encode())
     assert "write" in gatepost("who-can", "GUARD.TOML").stdout
+
+
+@pytest.mark.parametrize(
+    ("name", "text", "command"),
+    [
+        ("gatepost.toml", 'data = "D:\\backups"', READ_SETTINGS),
+        ("guard.toml", GUARD + 'cwd = "C:\\temp\\new"', READ_GUARD),
+    ],
+)
+def test_a_windows_path_is_not_read_as_escapes(gatepost, name, text, command):
+    Path(name).write_bytes(text.encode())
+    assert "in single quotes" in gatepost(*command, code=1).stderr
+    Path(name).write_bytes(text.replace('"', "'").encode())
+    gatepost(*command)

@@ -3,6 +3,7 @@
 import base64
 import difflib
 import ipaddress
+import json
 import os
 import re
 import tomllib
@@ -276,7 +277,7 @@ def _gather(
 
 def read_toml(path: Path) -> dict[str, Any]:
     try:
-        return tomllib.loads(path.read_text(encoding="utf-8-sig"))
+        table = tomllib.loads(path.read_text(encoding="utf-8-sig"))
     except UnicodeDecodeError:
         raise GatepostError(f"{path} is not UTF-8 text. Save it again as UTF-8.") from None
     except tomllib.TOMLDecodeError as error:
@@ -286,6 +287,13 @@ def read_toml(path: Path) -> dict[str, Any]:
         ) from None
     except OSError as error:
         raise GatepostError(f"Cannot read {path}: {error.strerror}.") from None
+    # "C:\temp" is valid TOML, with a tab in it. As JSON, a real backslash shows doubled.
+    if slip := re.search(r'"([A-Z]:\\[btnfr])', json.dumps(table, default=str), re.I):
+        raise GatepostError(
+            f"The path that begins {slip[1]} in {path} is in double quotes, where a backslash "
+            "starts an escape. Put it in single quotes."
+        )
+    return table
 
 
 def _read_file() -> dict[str, Any]:
