@@ -1,6 +1,8 @@
 """Each file that gatepost reads, saved as people save it: it works, or the cause is named."""
 
 import json
+import os
+import subprocess
 import sys
 import tomllib
 import unicodedata
@@ -8,7 +10,7 @@ from pathlib import Path
 
 import pytest
 from support.certificates import certify
-from support.processes import ROOT
+from support.processes import GATEPOST, ROOT
 
 DEMO = "gatepost.demo:make_service"
 SETTINGS = '# Réglages\ndata = "données"\n'
@@ -129,3 +131,12 @@ def test_a_windows_path_is_not_read_as_escapes(gatepost, name, text, command):
     assert "in single quotes" in gatepost(*command, code=1).stderr
     Path(name).write_bytes(text.replace('"', "'").encode())
     gatepost(*command)
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="elsewhere file names are always Unicode")
+def test_a_path_that_the_locale_cannot_spell():
+    Path("gatepost.toml").write_bytes(SETTINGS.encode())
+    environment = os.environ | {"LC_ALL": "C", "PYTHONUTF8": "0"}
+    run = subprocess.run([*GATEPOST, *READ_SETTINGS], env=environment, capture_output=True)
+    assert run.stderr.startswith(b"Error: data in gatepost.toml")
+    assert b"PYTHONUTF8=1" in run.stderr

@@ -117,13 +117,21 @@ def _redis_url(url: SecretStr) -> SecretStr:
     return url
 
 
+def _path(path: Path) -> Path:
+    try:
+        os.fsencode(path)
+    except UnicodeEncodeError:
+        raise ValueError("this system's locale cannot spell the path. Set PYTHONUTF8=1") from None
+    return path.expanduser().absolute()
+
+
 def _split_scopes(value: object) -> object:
     return value.replace(",", " ").split() if isinstance(value, str) else value
 
 
 _Word = Annotated[str, Field(pattern=r"^\S+$")]
 _Scope = Annotated[str, Field(pattern=r"^[!#-\[\]-~]+$")]
-_Path = Annotated[Path, AfterValidator(lambda path: path.expanduser().absolute())]
+_Path = Annotated[Path, AfterValidator(_path)]
 _CommaSeparated = BeforeValidator(_split)
 
 
