@@ -2,6 +2,7 @@
 
 import json
 import os
+import re
 import subprocess
 import sys
 import tomllib
@@ -140,3 +141,24 @@ def test_a_path_that_the_locale_cannot_spell():
     run = subprocess.run([*GATEPOST, *READ_SETTINGS], env=environment, capture_output=True)
     assert run.stderr.startswith(b"Error: data in gatepost.toml")
     assert b"PYTHONUTF8=1" in run.stderr
+
+
+@pytest.mark.parametrize(
+    ("name", "text", "command", "words"),
+    [
+        ("gatepost.toml", "port =\u00a080", READ_SETTINGS, "line 1, column 7.*no-break space"),
+        ("gatepost.toml", "host = \u201ca\u201d", READ_SETTINGS, "line 1.*straight quotes"),
+        ("config.json", '{"cwd": "C:\\Users"}', READ_CONFIG, "escape at line 1.*backslash"),
+        ("access.json", '{\n"actions": {},}', READ_TABLE, "trailing comma at line 2"),
+        ("access.json", '{"actions": {"a": {}}}', READ_TABLE, "actions.a.allow"),
+    ],
+)
+def test_a_slip_is_named_with_its_place(gatepost, name, text, command, words):
+    Path(name).write_bytes(text.encode())
+    assert re.search(words, gatepost(*command, code=1).stderr)
+
+
+def test_a_certificate_in_another_encoding(gatepost):
+    certify()
+    Path("cert.pem").write_bytes(Path("cert.pem").read_text().encode("utf-16"))
+    assert "UTF-8" in gatepost("check", "--tls-cert=cert.pem", "--tls-key=key.pem", code=1).stdout

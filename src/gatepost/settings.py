@@ -291,7 +291,7 @@ def read_toml(path: Path) -> dict[str, Any]:
     except tomllib.TOMLDecodeError as error:
         raise GatepostError(
             f'{path} is not valid TOML: {error}. Write each line as name = "value", with straight '
-            "quotes, and single ones around a backslash."
+            "quotes, single ones around a backslash, and no no-break space from a web page."
         ) from None
     except OSError as error:
         raise GatepostError(f"Cannot read {path}: {error.strerror}.") from None

@@ -66,5 +66,5 @@ def require_usable_tls(settings: Settings) -> None:
         cause = "no matching certificate and key" if isinstance(error, ssl.SSLError) else None
         raise GatepostError(
             f"Cannot serve TLS with {files}: {cause or error.strerror}. Give --tls-cert a PEM "
-            "chain, and --tls-key its key with no passphrase."
+            "chain, and --tls-key its key with no passphrase, both saved as UTF-8."
         ) from None

@@ -11,6 +11,7 @@ from gatepost.cli.output import echo_json, echo_table, json_option
 from gatepost.core.access_table import AccessTable
 from gatepost.core.errors import GatepostError
 from gatepost.core.json_text import printable
+from gatepost.core.validation import problems_in
 from gatepost.settings import load_settings
 
 
@@ -54,5 +55,8 @@ def _read(file: Path) -> AccessTable:
         return AccessTable.model_validate_json(file.read_text(encoding="utf-8-sig"))
     except OSError as error:
         raise GatepostError(f"Cannot read {file}: {error.strerror}. {remedy}") from None
-    except (ValidationError, UnicodeDecodeError):
-        raise GatepostError(f"{file} is not an access table. {remedy}") from None
+    except UnicodeDecodeError:
+        raise GatepostError(f"{file} is not UTF-8 text. {remedy}") from None
+    except ValidationError as error:
+        cause = ": ".join(filter(None, problems_in(error)[0]))
+        raise GatepostError(f"{file} is not an access table ({cause}). {remedy}") from None

@@ -65,7 +65,9 @@ def read_servers(path: Path) -> dict[str, Server]:
     except OSError as error:
         raise GatepostError(f"Cannot read {path}: {error.strerror}. Check the path.") from None
     except json_text.JsonError as error:
-        raise GatepostError(f"{path}: {error} Save it as UTF-8, without comments.") from None
+        raise GatepostError(
+            f"{path}: {error} Save it as UTF-8, without comments, and with each backslash doubled."
+        ) from None
     except ValidationError as error:
         fault = error.errors()[0]
         where = dotted(fault["loc"]) or "The top level"
