@@ -120,3 +120,12 @@ def test_unfinished_bodies_share_a_bounded_room_and_small_ones_still_get_in(laun
     for holder in holders:
         holder.close()
     eventually(lambda: refusal() is None)
+
+
+def test_a_stream_with_a_request_queued_behind_it_ends_with_its_connection(launch, configure):
+    configure(max_streams=1)
+    server, stream = launch(), GET.replace(b"/healthz", b"/sse") + b"\r\n"
+    with server.connect(stream + GET + b"\r\n") as first:
+        assert first.recv(12) == b"HTTP/1.1 200"
+    eventually(lambda: server.connect(stream).recv(12) == b"HTTP/1.1 200", 10)
+    assert is_serving(server)

@@ -5,7 +5,7 @@ import time
 from collections.abc import Collection
 from typing import Any, cast
 
-from uvicorn.protocols.http.httptools_impl import HttpToolsProtocol
+from uvicorn.protocols.http.httptools_impl import HttpToolsProtocol, RequestResponseCycle
 
 from gatepost.entrances.http.request import ARRIVED
 
@@ -23,6 +23,16 @@ class Connection(HttpToolsProtocol):
         self.stalled_since: float | None = None
         self._unread_bytes = 0
         self._head_bytes = 0
+        self._running: RequestResponseCycle | None = None
+
+    def connection_lost(self, exc: Exception | None) -> None:
+        # uvicorn tells only the newest request, which may be queued behind the one that runs.
+        self.cycle = self._running or self.cycle
+        super().connection_lost(exc)
+
+    def _start_asgi_task(self, cycle: RequestResponseCycle, app: Any) -> None:
+        self._running = cycle
+        super()._start_asgi_task(cycle, app)
 
     def data_received(self, data: bytes) -> None:
         # In slices, so that a limit is noticed before all of one read has been parsed.
