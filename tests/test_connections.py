@@ -129,3 +129,10 @@ def test_a_stream_with_a_request_queued_behind_it_ends_with_its_connection(launc
         assert first.recv(12) == b"HTTP/1.1 200"
     eventually(lambda: server.connect(stream).recv(12) == b"HTTP/1.1 200", 10)
     assert is_serving(server)
+
+
+def test_a_trailer_is_not_taken_for_a_header(launch):
+    head = POST + b"Connection: close\r\nTransfer-Encoding: chunked\r\n"
+    server, body, wrong_key = launch(), b"\r\n2\r\n{}\r\n0\r\n", b"X-API-Key: wrong\r\n"
+    assert b" 401 " in until_closed(server.connect(head + wrong_key + body + b"\r\n"))
+    assert b" 200 " in until_closed(server.connect(head + body + wrong_key + b"\r\n"))

@@ -52,6 +52,7 @@ class Connection(HttpToolsProtocol):
     def on_headers_complete(self) -> None:
         self._head_bytes, self.awaited_since = 0, None
         super().on_headers_complete()
+        self.headers = []  # or trailers, which a proxy does not vet, would join the request's
 
     def on_body(self, body: bytes) -> None:
         self._head_bytes = 0  # a chunk's extensions and the trailers count as head too
