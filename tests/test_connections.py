@@ -136,3 +136,21 @@ def test_a_trailer_is_not_taken_for_a_header(launch):
     server, body, wrong_key = launch(), b"\r\n2\r\n{}\r\n0\r\n", b"X-API-Key: wrong\r\n"
     assert b" 401 " in until_closed(server.connect(head + wrong_key + body + b"\r\n"))
     assert b" 200 " in until_closed(server.connect(head + body + wrong_key + b"\r\n"))
+
+
+@pytest.mark.parametrize(
+    "rest",
+    [
+        b'Content-Length: 10\r\n\r\n{"size":3}',
+        b'Transfer-Encoding: chunked\r\n\r\na\r\n{"size":3}\r\n0\r\n\r\n',
+    ],
+)
+def test_an_offer_to_upgrade_is_passed_over_and_the_body_is_read(launch, rest):
+    """Java's HttpClient and `curl --http2` make this offer on plain HTTP."""
+    server, offer = launch(), b"Connection: Upgrade, HTTP2-Settings\r\nUpgrade: h2c\r\n"
+    last = POST + offer + b"Connection: close\r\n" + rest
+    replies = until_closed(server.connect(POST + offer + rest + last))
+    assert replies.count(b'{"result":"xxx"}') == 2
+    tunnel = b"CONNECT /healthz HTTP/1.1\r\nHost: localhost\r\n" + offer + b"\r\n"
+    assert until_closed(server.connect(tunnel)).startswith(b"HTTP/1.1 400")
+    assert is_serving(server)

@@ -5,6 +5,7 @@ import time
 from collections.abc import Collection
 from typing import Any, cast
 
+import httptools
 from uvicorn.protocols.http.httptools_impl import HttpToolsProtocol, RequestResponseCycle
 
 from gatepost.entrances.http.request import ARRIVED
@@ -13,6 +14,7 @@ MAX_HEAD_BYTES = 64 * 1024
 MAX_PIPELINED = 32
 PATIENCE_S = 30  # for a request's head, and for a client that has stopped reading
 _SLICE_BYTES = 16 * 1024
+_INVALID = "Invalid HTTP request received."
 
 
 class Connection(HttpToolsProtocol):
@@ -40,7 +42,7 @@ class Connection(HttpToolsProtocol):
             if self.transport.is_closing():
                 return
             self._head_bytes += len(piece := data[start : start + _SLICE_BYTES])
-            super().data_received(piece)
+            self._parse(piece)
             if self._head_bytes > MAX_HEAD_BYTES:
                 self._refuse(f"The request's head is over the limit of {MAX_HEAD_BYTES} bytes.")
             elif len(self.pipeline) > MAX_PIPELINED:
@@ -48,6 +50,30 @@ class Connection(HttpToolsProtocol):
         is_idle = self.timeout_keep_alive_task is None and not self._is_serving
         if is_idle and self.awaited_since is None:
             self.awaited_since = time.monotonic()
+
+    def _parse(self, data: bytes) -> None:
+        self._unset_keepalive_if_required()
+        while True:
+            try:
+                return self.parser.feed_data(data)
+            except httptools.HttpParserError:
+                self.logger.warning(_INVALID)
+                return self.send_400_response(_INVALID)
+            except httptools.HttpParserUpgrade as offer:
+                if self.parser.get_method() == b"CONNECT":
+                    return self._refuse("This server is not a proxy. Send it requests directly.")
+                # The parser skips the body of such a request, so it gets it again with no offer.
+                data = self._head_without_upgrade() + data[offer.args[0] :]
+                self.parser = httptools.HttpRequestParser(self)
+                self.parser.set_dangerous_leniencies(lenient_data_after_close=True)  # as uvicorn
+
+    def _should_upgrade(self) -> bool:
+        return True  # asked only of a request that offers one, which uvicorn then leaves alone
+
+    def _head_without_upgrade(self) -> bytes:
+        method, version = self.parser.get_method(), self.parser.get_http_version().encode()
+        lines = [b"%b: %b" % field for field in self.scope["headers"] if field[0] != b"upgrade"]
+        return b"\r\n".join([b"%b %b HTTP/%b" % (method, self.url, version), *lines, b"", b""])
 
     def on_headers_complete(self) -> None:
         self._head_bytes, self.awaited_since = 0, None
