@@ -44,20 +44,39 @@ class Parcel(BaseModel):
     price: Decimal | None = None
 
 
+class Echo(BaseModel):
+    """A model, as schemathesis misreads the schema of a tuple in a reply."""
+
+    whole: int = 0
+    real: float = 0
+    exact: Decimal | None = None
+    day: date | None = None
+    moment: datetime | None = None
+    hour: time | None = None
+    span: timedelta | None = None
+    lines: list[Line] = []
+    tree: Tree | None = None
+    counts: dict[str, int] | None = None
+    tags: set[str] | None = None
+    anything: Any = None
+    key: UUID | None = None
+    link: HttpUrl | None = None
+
+
 def make_service():
     # Where there is a fallback, a sentence is read only if it fits word for word.
     entrances = [Mcp(), A2a(fallback="chat"), A2a("/talk"), Rest(), Console()]
     service = Service("Varied", entrances=entrances)
 
     @service.action(allow=signed_in, read_only=True, phrases=["add {whole} and {real} to {exact}"])
-    async def numbers(whole: int, real: float = 0, exact: Decimal | None = None) -> list[Any]:
-        return [whole, real, exact]
+    async def numbers(whole: int, real: float = 0, exact: Decimal | None = None) -> Echo:
+        return Echo(whole=whole, real=real, exact=exact)
 
     @service.action(
         allow=signed_in, read_only=True, phrases=["plan {day} at {hour} from {moment} for {span}"]
     )
-    async def times(day: date, moment: datetime, hour: time, span: timedelta) -> list[Any]:
-        return [day, moment, hour, span]
+    async def times(day: date, moment: datetime, hour: time, span: timedelta) -> Echo:
+        return Echo(day=day, moment=moment, hour=hour, span=span)
 
     @service.action(allow=role("USER"))
     async def shapes(
@@ -67,12 +86,12 @@ def make_service():
         tags: set[str] | None = None,
         pair: tuple[int, bool] = (0, False),
         anything: Any = None,
-    ) -> list[Any]:
-        return [lines, tree, counts, tags, pair, anything]
+    ) -> Echo:
+        return Echo(lines=lines, tree=tree, counts=counts, tags=tags, anything=[pair, anything])
 
     @service.action(allow=caller_is("owner") | role("USER"))
-    def texts(owner: str, pin: SecretStr, key: UUID, link: HttpUrl, file: File) -> list[Any]:
-        return [owner, key, link, file.name]
+    def texts(owner: str, pin: SecretStr, key: UUID, link: HttpUrl, file: File) -> Echo:
+        return Echo(key=key, link=link, anything=[owner, file.name])
 
     @service.action(allow=anyone, phrases=["book {seats} {size} seats on {day} for {name}"])
     async def book(seats: int, size: Size, day: date, name: str) -> str:
