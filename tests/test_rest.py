@@ -1,11 +1,13 @@
 """REST, its OpenAPI document, and a service mounted in another app."""
 
+from datetime import datetime, time, timedelta
+
 import httpx2
 import jsonschema
 import openapi_spec_validator
 import pytest
 from fastapi import FastAPI
-from pydantic import BaseModel
+from pydantic import AwareDatetime, BaseModel
 from support import wire
 from support.wire import ENTRANCES, TOKENS, as_
 
@@ -98,3 +100,26 @@ def test_a_service_works_under_a_prefix_in_a_fastapi_app(serve, service, with_li
         with http.stream("GET", "/sse") as stream:
             address = next(iter(httpx2.EventSource(stream))).data
         assert address.startswith("/v1/office/mcp/message?")
+
+
+@pytest.mark.parametrize(
+    ("kind", "sent", "promised"),
+    [
+        (timedelta, "PT1H0.5S", None),
+        (time, "09:00:00", None),
+        (datetime, "2031-03-03T09:00:00", None),
+        (AwareDatetime, "2031-03-03T09:00:00Z", "date-time"),
+    ],
+)
+def test_a_result_is_promised_a_format_only_if_every_value_has_it(start, kind, sent, promised):
+    service = Service("Clock")
+
+    @service.action(allow=anyone)
+    def echo(value: kind) -> kind:
+        return value
+
+    http = start(service)
+    assert http.post("/api/actions/echo", json={"value": sent}).json() == {"result": sent}
+    [action] = http.get("/api/actions").json()["actions"]
+    assert action["outputSchema"].get("format") == promised
+    assert "format" in action["inputSchema"]["properties"]["value"]

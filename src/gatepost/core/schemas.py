@@ -21,6 +21,21 @@ class _Generator(GenerateJsonSchema):
         union.pop("discriminator", None)  # its mapping points at definitions that get inlined
         return union
 
+    def datetime_schema(self, schema: Any) -> Schema:
+        return self._as_written(super().datetime_schema(schema), schema)
+
+    def time_schema(self, schema: Any) -> Schema:
+        return self._as_written(super().time_schema(schema), schema)
+
+    def timedelta_schema(self, schema: Any) -> Schema:
+        return self._as_written(super().timedelta_schema(schema), schema)
+
+    def _as_written(self, made: Schema, schema: Any) -> Schema:
+        """These formats are RFC 3339's, which has no local times and few of ISO's durations."""
+        if self.mode == "serialization" and schema.get("tz_constraint") != "aware":
+            made.pop("format", None)
+        return made
+
 
 def schema_of(adapter: TypeAdapter[Any], mode: Literal["validation", "serialization"]) -> Schema:
     """The type's schema, with `$ref` left only where a type contains itself."""
