@@ -134,12 +134,14 @@ def _in_session(server, request):
 
 
 def _fill(data, users, records):
-    """Users with a key each, and a chain of real audit records."""
+    """Users with a key and ten finished tasks each, and a chain of real audit records."""
     with closing(sqlite3.connect(data / "gatepost.db")) as database, database:
         names = [(f"user{number}",) for number in range(users)]
         database.executemany("INSERT INTO users VALUES (?, 'none', '[]', 0, NULL)", names)
         row = "lower(hex(randomblob(6))), ?, 'none', '[]', 0, NULL, NULL"
         database.executemany(f"INSERT INTO api_keys VALUES ({row})", names)
+        row = "'Benchmark', 'local ' || ?, hex(randomblob(16)), 2, '', 'completed', 0, NULL, 9e18"
+        database.executemany(f"INSERT INTO tasks VALUES ({row}, randomblob(900), NULL)", names * 10)
     with Store(Settings(data=data, key="k" * 32)) as store, closing(AuditLog(store)) as log:
         for number in range(records):
             caller = Caller(f"user{number % users}", address="127.0.0.1")

@@ -30,7 +30,8 @@ def launch(stack):
     def launch(patience_s=30, connections=10_000):
         Path("app.py").write_text(APP)
         program = "from gatepost.cli import connection, main, server; "
-        program += f"connection.PATIENCE_S, server.MAX_CONNECTIONS = {patience_s}, {connections}; "
+        program += f"connection.PATIENCE_S = connection.KEEP_ALIVE_S = {patience_s}; "
+        program += f"server.MAX_CONNECTIONS = {connections}; "
         command = [sys.executable, "-c", program + "main()"]
         server = stack.enter_context(in_process("serve", "app.py", command=command))
 
@@ -88,6 +89,7 @@ def test_those_who_keep_the_server_waiting_are_dropped(launch):
     refused = server.connect(POST + b"Content-Length: 9999999\r\n\r\n")
     assert refused.recv(1000).startswith(b"HTTP/1.1 413")
     assert (until_closed(silent), until_closed(half_a_head)) == (b"", b"")
+    assert until_closed(server.connect(GET + b"\r\n")).startswith(b"HTTP/1.1 200")
     eventually(lambda: is_closed(refused) and is_closed(not_reading))
     assert is_serving(server)
 

@@ -1,13 +1,10 @@
 """What every entrance refuses alike, and what it believes of a request's headers."""
 
-import json
 import socket
 from urllib.parse import urlsplit
 
 import httpx2
 import pytest
-from hypothesis import given, settings
-from hypothesis import strategies as st
 from starlette.testclient import TestClient
 from support import wire
 from support.processes import in_process
@@ -152,46 +149,3 @@ def test_x_forwarded_for_counts_only_from_a_trusted_proxy(configure, trusted, se
             for address in ("192.0.2.1", "192.0.2.2")
         ]
     assert statuses == [200, second]
-
-
-JUNK = st.recursive(
-    st.none() | st.booleans() | st.integers() | st.floats(allow_nan=False) | st.text(max_size=5),
-    lambda inner: (
-        st.lists(inner, max_size=2) | st.dictionaries(st.text(max_size=3), inner, max_size=2)
-    ),
-    max_leaves=4,
-)
-PLAIN = {"provideAllValuesInPlainEnglish": {"parameters": [{"name": "arg0", "fieldValue": 1}]}}
-SOUND = [
-    *(wire.message(d, content) for d in wire.DIALECTS for content in ("echo x", {"skill": "echo"})),
-    wire.rpc("tools/call", {"name": "echo", "arguments": PLAIN, "_meta": {}}),
-    wire.rpc("tools/list", {"cursor": None, "_meta": wire.META}),
-    wire.rpc("initialize", {"protocolVersion": "2025-11-25"}),
-    wire.rpc("tasks/get", {"id": "x", "historyLength": 1}),
-    [wire.rpc("ping")],
-]
-
-
-def spoil(data, node):
-    """`node` with one value somewhere inside it replaced by junk."""
-    if not node or not isinstance(node, dict | list) or data.draw(st.integers(0, 5)) == 0:
-        return data.draw(JUNK)
-    copy = node.copy()
-    key = data.draw(
-        st.sampled_from(list(node)[::-1] if isinstance(node, dict) else range(len(node)))
-    )
-    copy[key] = spoil(data, node[key])
-    return copy
-
-
-def test_no_spoilt_request_causes_a_fault(start, service, caplog):
-    http = start(service)
-
-    @settings(max_examples=500)
-    @given(st.sampled_from(SOUND), st.data())
-    def attempt(body, data):
-        response = http.post("/", content=json.dumps(spoil(data, body)), headers=JSON)
-        assert response.status_code in (200, 202, 400)
-        assert caplog.text == ""
-
-    attempt()

@@ -14,7 +14,7 @@ from gatepost.identity.sources import password_source, token_source
 
 if TYPE_CHECKING:
     from gatepost.service import Service
-    from gatepost.settings import read_settings
+    from gatepost.settings.reading import read_settings
     from gatepost.store.storage import Storage, Transaction
 
 __all__ = [
@@ -50,7 +50,7 @@ _LAZY = {
     "Service": "service",
     "Storage": "store.storage",
     "Transaction": "store.storage",
-    "read_settings": "settings",
+    "read_settings": "settings.reading",
 }
 
 if not TYPE_CHECKING:

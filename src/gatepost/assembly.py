@@ -20,7 +20,6 @@ from gatepost.core.errors import needing_extra
 from gatepost.core.gate import Gate
 from gatepost.core.limits import Limiter, MemoryLimiter
 from gatepost.core.rules import with_issuer
-from gatepost.entrances.a2a.push import Pusher
 from gatepost.entrances.building import Builder
 from gatepost.entrances.console.sessions import Sessions
 from gatepost.entrances.declared import Entrance
@@ -33,12 +32,11 @@ from gatepost.entrances.http.site import Site
 from gatepost.entrances.http.streams import Streams
 from gatepost.entrances.mcp.peers import Peers
 from gatepost.identity.sources import Source
-from gatepost.language.model import Model
 from gatepost.language.phrases import Phrasebook
-from gatepost.settings import Settings, signing_key
+from gatepost.settings import Settings
+from gatepost.settings.fields import signing_key
 from gatepost.store import Store, notices
 from gatepost.store.storage import Storage
-from gatepost.tasks.announcer import Announcer
 from gatepost.tasks.approval_rows import ApprovalRows
 from gatepost.tasks.approvals import Approvals
 from gatepost.tasks.keeper import Chores, Keeper
@@ -125,11 +123,19 @@ class Assembly:
         doors = Doors(store, audit, limiter, settings, blueprint.sources, resource)
         make_gate = partial(Gate, limiter, settings.rate_limit, audit, timed=audit.timed)
         repository, gate = Repository(store, name, settings), make_gate(Catalogue(actions))
-        signer = None
+        signer = pusher = model = None  # each is slow to import, and most services have none
         if settings.sign_cards:
-            from gatepost.entrances.a2a.signing import Signer  # slow to import
+            from gatepost.entrances.a2a.signing import Signer
 
             signer = Signer(store.key("card signing"))
+        if settings.push_hosts:
+            from gatepost.entrances.a2a.push import Pusher
+
+            pusher = Pusher(Webhooks(store, name), repository, settings.push_hosts)
+        if settings.llm_url:
+            from gatepost.language.model import Model
+
+            model = Model(settings, limiter)
         runner = Runner(gate, repository, store.key("task digests"), settings, doors.current)
         self._builder = builder = Builder(
             about=blueprint.about,
@@ -149,9 +155,9 @@ class Assembly:
             store=store,
             audit=audit,
             sessions=Sessions(store, self._sessions, name),
-            pusher=Pusher(Webhooks(store, name), repository, settings.push_hosts),
+            pusher=pusher,
             signer=signer,
-            model=Model(settings, limiter) if settings.llm_url else None,
+            model=model,
             make_gate=make_gate,
             make_door=doors.door,
         )
@@ -171,10 +177,12 @@ class Assembly:
         keeper, approvals = Keeper(builder.runner), builder.approvals
         self.holding += [*keeper.holding(), (self._read_gauges, 1)]
         self.seeking += [*keeper.seeking(), (approvals.expire, 1), (approvals.sweep, 3600)]
-        if settings.push_hosts:
+        if builder.pusher:
             self.setups.append(builder.pusher.open)
             self.holding.append((builder.pusher.send_due, POLL_S))
         if (url := settings.approval_webhook_url) and (secret := settings.approval_webhook_secret):
+            from gatepost.tasks.announcer import Announcer
+
             repository, name = builder.runner.repository, builder.about.name
             announcer = Announcer(approvals.rows, repository, name, url, signing_key(secret))
             self.seeking.append((announcer.send_due, POLL_S))

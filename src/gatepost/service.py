@@ -22,7 +22,8 @@ from gatepost.entrances.declared import STANDARD, Entrance
 from gatepost.hosting import LiveGroup, hosting
 from gatepost.identity.sources import Source, require_sources
 from gatepost.language.phrases import Phrasebook, compile_phrases
-from gatepost.settings import Settings, load_settings
+from gatepost.settings import Settings
+from gatepost.settings.reading import load_settings
 from gatepost.store.storage import Storage
 
 

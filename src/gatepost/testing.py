@@ -23,7 +23,8 @@ from gatepost.entrances.declared import STANDARD
 from gatepost.entrances.mcp.revisions import CAPABILITIES_KEY, MODERN, VERSION_KEY
 from gatepost.identity.sources import token_source
 from gatepost.service import Service
-from gatepost.settings import Settings, check_settings
+from gatepost.settings import Settings
+from gatepost.settings.reading import check_settings
 
 __all__ = ["Reply", "TestClient"]
 

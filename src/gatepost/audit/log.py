@@ -154,10 +154,9 @@ class AuditLog:
                 held += [record_of(_OUTAGE)] if began_failing else []
                 self._open.records[:0] = held
                 self._open.awaited = {index + len(held) for index in self._open.awaited}
+            # Those who wait hurry the writer themselves, once their loop has nothing else ready.
             if self._open.urgent or (self._open.records and error is None):
                 self._submit()
-            if self._open.urgent:
-                self._writer.hurry()
         if error is None:
             batch.written.set_result(None)
         else:

@@ -23,7 +23,8 @@ from gatepost.core.errors import GatepostError, needing_extra
 from gatepost.core.json_text import printable
 from gatepost.core.outcomes import Unavailable
 from gatepost.core.rules import anyone
-from gatepost.settings import Settings, load_settings, read_settings
+from gatepost.settings import Settings
+from gatepost.settings.reading import load_settings, read_settings
 from gatepost.store import master_key, migrate
 from gatepost.store.database import cause_of
 from gatepost.store.store import FILE_NAME, cannot_open, open_database

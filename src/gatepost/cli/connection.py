@@ -1,6 +1,7 @@
 """uvicorn's HTTP connection, with the limits that it lacks, and one write for a short reply."""
 
 import asyncio
+import math
 import time
 from collections.abc import Collection
 from typing import Any, cast
@@ -13,6 +14,7 @@ from gatepost.entrances.http.request import ARRIVED
 MAX_HEAD_BYTES = 64 * 1024
 MAX_PIPELINED = 32
 PATIENCE_S = 30  # for a request's head, and for a client that has stopped reading
+KEEP_ALIVE_S = 75  # past a proxy's 60, so that it never sends into a closing socket
 _SLICE_BYTES = 16 * 1024
 _INVALID = "Invalid HTTP request received."
 
@@ -21,7 +23,7 @@ class Connection(HttpToolsProtocol):
     def connection_made(self, transport: asyncio.Transport) -> None:  # type: ignore[override]
         super().connection_made(transport)
         self.transport = cast(asyncio.Transport, _Corked(transport, self.loop))
-        self.awaited_since: float | None = time.monotonic()  # a head, or the rest of a refused body
+        self.due: float = time.monotonic() + PATIENCE_S  # for a request's whole head
         self.stalled_since: float | None = None
         self._unread_bytes = 0
         self._head_bytes = 0
@@ -37,6 +39,8 @@ class Connection(HttpToolsProtocol):
         super()._start_asgi_task(cycle, app)
 
     def data_received(self, data: bytes) -> None:
+        if not self._is_serving:  # a head, or the rest of a refused body
+            self.due = min(self.due, time.monotonic() + PATIENCE_S)
         # In slices, so that a limit is noticed before all of one read has been parsed.
         for start in range(0, len(data), _SLICE_BYTES):
             if self.transport.is_closing():
@@ -47,12 +51,15 @@ class Connection(HttpToolsProtocol):
                 self._refuse(f"The request's head is over the limit of {MAX_HEAD_BYTES} bytes.")
             elif len(self.pipeline) > MAX_PIPELINED:
                 self.transport.abort()
-        is_idle = self.timeout_keep_alive_task is None and not self._is_serving
-        if is_idle and self.awaited_since is None:
-            self.awaited_since = time.monotonic()
+
+    def on_response_complete(self) -> None:
+        if self.pipeline or self.transport.is_closing():
+            super().on_response_complete()
+        else:  # as uvicorn, but without a timer for each request
+            self.flow.resume_reading()
+            self.due = time.monotonic() + KEEP_ALIVE_S
 
     def _parse(self, data: bytes) -> None:
-        self._unset_keepalive_if_required()
         while True:
             try:
                 return self.parser.feed_data(data)
@@ -76,7 +83,7 @@ class Connection(HttpToolsProtocol):
         return b"\r\n".join([b"%b %b HTTP/%b" % (method, self.url, version), *lines, b"", b""])
 
     def on_headers_complete(self) -> None:
-        self._head_bytes, self.awaited_since = 0, None
+        self._head_bytes, self.due = 0, math.inf
         super().on_headers_complete()
         self.headers = []  # or trailers, which a proxy does not vet, would join the request's
 
@@ -102,8 +109,11 @@ class Connection(HttpToolsProtocol):
             if unread < self._unread_bytes:  # it reads, if slowly
                 self.stalled_since = now
             self._unread_bytes = unread
-        if now - min(self.awaited_since or now, self.stalled_since or now) > PATIENCE_S:
+        if now - (self.stalled_since or now) > PATIENCE_S:
             self.transport.abort()
+        elif now > self.due and self.stalled_since is None:
+            self.transport.close()  # which first sends what is left of the last reply
+            self.stalled_since = now
 
     @property
     def _is_serving(self) -> bool:
@@ -123,7 +133,7 @@ def sweep(connections: Collection[Any], at_most: int) -> None:
         connection.drop_if_overdue(now)
     if (surplus := len(connections) - at_most) > 0:
         idle = [connection for connection in connections if not connection._is_serving]
-        for connection in sorted(idle, key=lambda each: each.awaited_since or now)[:surplus]:
+        for connection in sorted(idle, key=lambda each: each.due)[:surplus]:
             connection.transport.abort()
 
 

@@ -12,7 +12,7 @@ from gatepost.cli import server
 from gatepost.cli.server_options import port_option
 from gatepost.cli.store_options import data_option
 from gatepost.demo import USERS, make_service
-from gatepost.settings import load_settings
+from gatepost.settings.reading import load_settings
 
 
 @click.command("demo")

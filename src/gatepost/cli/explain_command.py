@@ -22,7 +22,7 @@ from gatepost.core.outcomes import Invalid, Refusal
 from gatepost.identity.keys import Keys
 from gatepost.identity.names import normal
 from gatepost.identity.users import Users
-from gatepost.settings import load_settings
+from gatepost.settings.reading import load_settings
 
 
 class _Notebook(list[Event]):

@@ -16,7 +16,7 @@ from gatepost.cli.store_options import data_option, open_store
 from gatepost.core.errors import GatepostError
 from gatepost.core.json_text import printable
 from gatepost.identity.names import change
-from gatepost.settings import load_settings
+from gatepost.settings.reading import load_settings
 from gatepost.store import Store
 from gatepost.store.files import create_private
 from gatepost.store.storage import Shelf, Transaction

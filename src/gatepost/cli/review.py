@@ -5,7 +5,8 @@ from collections.abc import Iterator
 
 from gatepost.core.addresses import is_local
 from gatepost.core.errors import GatepostError
-from gatepost.settings import Settings, unread_settings
+from gatepost.settings import Settings
+from gatepost.settings.reading import unread_settings
 
 _EVERY_ADDRESS = ("0.0.0.0", "::")  # noqa: S104
 

@@ -11,7 +11,8 @@ from gatepost import A2a, Console, Mcp, Rest, Service
 from gatepost.cli import server
 from gatepost.cli.loading import load_service, split_target
 from gatepost.cli.server_options import server_options
-from gatepost.settings import Settings, load_settings
+from gatepost.settings import Settings
+from gatepost.settings.reading import load_settings
 
 
 @click.command("serve")

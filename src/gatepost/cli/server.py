@@ -64,7 +64,6 @@ def _serve(
         # uvicorn's default would believe X-Forwarded-For from any process on this machine.
         proxy_headers=bool(settings.trusted_proxies),
         forwarded_allow_ips=settings.trusted_proxies,
-        timeout_keep_alive=75,  # past a proxy's 60, so that it never sends into a closing socket
         timeout_graceful_shutdown=settings.drain_s,
         ssl_certfile=settings.tls_cert,
         ssl_keyfile=settings.tls_key,

@@ -9,7 +9,8 @@ from gatepost.audit.verifying import verify
 from gatepost.cli.store_options import data_option, open_store, opened
 from gatepost.core.errors import GatepostError
 from gatepost.identity.names import change
-from gatepost.settings import Settings, check_settings, load_settings
+from gatepost.settings import Settings
+from gatepost.settings.reading import check_settings, load_settings
 from gatepost.store import Store, backup, master_key
 from gatepost.store.copying import copy_store
 from gatepost.store.sqlite import Sqlite

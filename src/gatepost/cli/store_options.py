@@ -12,7 +12,8 @@ from sqlalchemy.exc import DBAPIError
 from gatepost.core.clock import from_datetime
 from gatepost.core.errors import GatepostError
 from gatepost.core.outcomes import Unavailable
-from gatepost.settings import Settings, load_settings
+from gatepost.settings import Settings
+from gatepost.settings.reading import load_settings
 from gatepost.store import Store
 from gatepost.store.database import cause_of
 from gatepost.store.store import NoStore

@@ -12,7 +12,7 @@ from gatepost.core.access_table import AccessTable
 from gatepost.core.errors import GatepostError
 from gatepost.core.json_text import printable
 from gatepost.core.validation import problems_in
-from gatepost.settings import load_settings
+from gatepost.settings.reading import load_settings
 
 
 @click.command("who-can")

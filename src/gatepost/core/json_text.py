@@ -11,7 +11,8 @@ import jiter
 import pydantic_core
 
 MAX_DEPTH = 64
-_FRACTION = re.compile(rb"[0-9][.eE]")  # without one, no number was read as a Decimal
+# Without one, no number was read as a Decimal. What a quote follows, as in "2.0", is no number.
+_FRACTION = re.compile(rb'[0-9][.eE](?![0-9]+")')
 
 
 class JsonError(ValueError):

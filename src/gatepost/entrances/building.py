@@ -17,7 +17,6 @@ from gatepost.entrances.a2a.agent import Agent
 from gatepost.entrances.a2a.cards import Cards
 from gatepost.entrances.a2a.http_json import http_json_endpoints
 from gatepost.entrances.a2a.json_rpc import JsonRpcBinding
-from gatepost.entrances.a2a.push import Pusher
 from gatepost.entrances.console.assembly import console_endpoints
 from gatepost.entrances.console.frame import Frame
 from gatepost.entrances.console.sessions import Sessions
@@ -37,7 +36,6 @@ from gatepost.entrances.rest.entrance import ActionRoutes
 from gatepost.entrances.rest.routes import OwnRoutes
 from gatepost.entrances.rest.tasks import RestTasks
 from gatepost.entrances.root import choosing
-from gatepost.language.model import Model
 from gatepost.language.phrases import Phrasebook
 from gatepost.language.plain_english import unwrap
 from gatepost.language.reader import Reader
@@ -47,6 +45,10 @@ from gatepost.store import Store
 from gatepost.tasks.approvals import Approvals
 from gatepost.tasks.conversation import Conversations
 from gatepost.tasks.runner import Runner
+
+if TYPE_CHECKING:
+    from gatepost.entrances.a2a.push import Pusher
+    from gatepost.language.model import Model
 
 if TYPE_CHECKING:
     from gatepost.entrances.a2a.signing import Signer
@@ -81,9 +83,9 @@ class Builder:
     store: Store
     audit: Audit
     sessions: Sessions
-    pusher: Pusher
+    pusher: "Pusher | None"
     signer: "Signer | None"
-    model: Model | None
+    model: "Model | None"
     make_gate: Callable[[Catalogue, Unwrap], Gate]
     make_door: Callable[[Entrance], Door]
     sse_transports: list[SseTransport] = field(default_factory=list)

@@ -20,7 +20,7 @@ from gatepost.core.errors import GatepostError
 from gatepost.guard import conditions
 from gatepost.guard.address import Mistake
 from gatepost.guard.upstream import Upstream
-from gatepost.settings import read_toml
+from gatepost.settings.reading import read_toml
 
 _Listed = BeforeValidator(lambda given: [given] if isinstance(given, str) else given)
 _Names = Annotated[list[str], _Listed, Field(min_length=1)]

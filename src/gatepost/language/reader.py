@@ -1,18 +1,21 @@
 """Reading a sentence: by phrases, then by a model if there is one, then by keywords."""
 
 from collections.abc import Collection
+from typing import TYPE_CHECKING
 
 from gatepost.core.caller import Caller
 from gatepost.core.outcomes import Invalid, Problem
 from gatepost.language.choosing import Reading
-from gatepost.language.model import Model
 from gatepost.language.router import MAX_CHARACTERS, Router
+
+if TYPE_CHECKING:
+    from gatepost.language.model import Model
 
 MAX_MODEL_CHARACTERS = 4000
 
 
 class Reader:
-    def __init__(self, router: Router, model: Model | None) -> None:
+    def __init__(self, router: Router, model: "Model | None") -> None:
         self.router = router
         self._model = model
 

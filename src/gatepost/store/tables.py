@@ -57,11 +57,12 @@ tasks = Table(
     Column("context_id", Text, nullable=False),
     Column("state", Text, nullable=False),
     Column("updated_at", BigInteger, nullable=False),
-    Column("leased_until", BigInteger, index=True),  # set while a process runs its function
+    Column("leased_until", BigInteger),  # set while a process runs its function
     Column("expires_at", BigInteger, nullable=False, index=True),
     Column("envelope", LargeBinary, nullable=False),
     Column("signal", LargeBinary),  # from another process to the one with the lease
     Index("ix_tasks_by_owner", "service", "owner", "updated_at"),
+    Index("ix_tasks_by_lease", "service", "leased_until"),
 )
 
 webhooks = Table(
@@ -72,8 +73,9 @@ webhooks = Table(
     Column("task_id", _Key, primary_key=True),
     Column("id", _Key, primary_key=True),
     Column("envelope", LargeBinary, nullable=False),
-    Column("due_at", BigInteger, index=True),
+    Column("due_at", BigInteger),
     Column("failures", Integer, nullable=False),
+    Index("ix_webhooks_by_due", "service", "due_at"),
 )
 
 approvals = Table(

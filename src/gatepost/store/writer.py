@@ -18,6 +18,7 @@ T = TypeVar("T")
 Job = Callable[[Connection], T]
 
 LINGER_S = 0.05  # how long work that nobody awaits may wait for company
+MAX_ROUNDS = 4  # of the event loop, for which awaited work does so
 PATIENCE_S = 15  # with a database server that neither answers nor hangs up
 
 
@@ -36,6 +37,7 @@ class Writer:
         self._jobs: list[_Waiting] = []
         self._urgent = False
         self._hurried_by: asyncio.AbstractEventLoop | None = None
+        self._is_gathering = False
         self._closing = False
         self._stopped = False
         self._thread = threading.Thread(target=self._work, name="gatepost-writer", daemon=True)
@@ -49,9 +51,9 @@ class Writer:
         """For a job's future, or one that a job will settle."""
         loop = asyncio.get_running_loop()
         if self._hurried_by is not loop:
-            # After the requests that are ready to run, so that one sync serves them all.
             self._hurried_by = loop
-            loop.call_soon(self.hurry)
+            loop.call_soon(self._hurry, loop, MAX_ROUNDS)
+        self._is_gathering = True
         settled = loop.create_future()
         future.add_done_callback(partial(_pass_on, loop, settled))
         if self._database.remote:
@@ -73,17 +75,25 @@ class Writer:
                 self._wake.notify()
         return future
 
-    def hurry(self) -> None:
-        with self._wake:
-            self._urgent, self._hurried_by = True, None
-            self._wake.notify()
-
     def close(self) -> None:
         """Write what is waiting, then stop."""
         with self._wake:
             self._closing = True
             self._wake.notify()
         self._thread.join(PATIENCE_S)
+
+    def _hurry(self, loop: asyncio.AbstractEventLoop, rounds: int) -> None:
+        """Once a round of the loop has brought no new waiter, so that one sync serves them all.
+
+        A writer that works beside a busy loop also costs a thread switch at each step.
+        """
+        if self._is_gathering and rounds:
+            self._is_gathering = False
+            loop.call_soon(self._hurry, loop, rounds - 1)
+            return
+        with self._wake:
+            self._urgent, self._hurried_by = True, None
+            self._wake.notify()
 
     def _work(self) -> None:
         while True:

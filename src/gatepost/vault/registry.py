@@ -6,6 +6,7 @@ tokens/<id>/<token id>           the hash of an access token
 admin                            the hash of the admin key
 """
 
+import asyncio
 from collections.abc import Callable
 from datetime import datetime
 from functools import lru_cache
@@ -61,11 +62,16 @@ class Registry:
     def __init__(self, options: Options) -> None:
         self.options = options
         self.storage = Storage("vault")
+        self._just_read: dict[tuple[object, str], App | None] = {}
 
     async def find(self, app_id: str) -> App | None:
         """The application, which is shared and must not be changed."""
-        record = await self.storage.get(app_key(app_id))
-        return None if record is None else _parse(record)
+        # Sign-in and each check ask in turn. A request reads it once, until it next waits.
+        if (asked := (asyncio.current_task(), app_id)) not in self._just_read:
+            record = await self.storage.get(app_key(app_id))
+            self._just_read[asked] = None if record is None else _parse(record)
+            asyncio.get_running_loop().call_soon(self._just_read.pop, asked)
+        return self._just_read[asked]
 
     async def get(self, app_id: str) -> App:
         app = await self.find(app_id)

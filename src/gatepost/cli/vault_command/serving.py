@@ -9,7 +9,8 @@ from gatepost.cli.server_options import server_options
 from gatepost.cli.store_options import data_option, open_store
 from gatepost.cli.vault_command.remote import PORT
 from gatepost.identity.names import change
-from gatepost.settings import Settings, load_settings
+from gatepost.settings import Settings
+from gatepost.settings.reading import load_settings
 from gatepost.store.storage import Shelf, Transaction
 
 

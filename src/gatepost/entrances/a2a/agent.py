@@ -2,7 +2,7 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from starlette.responses import Response
 
@@ -16,7 +16,6 @@ from gatepost.entrances.a2a.dialect import Dialect, Operation
 from gatepost.entrances.a2a.dialects import DIALECTS, VIA, version_asked
 from gatepost.entrances.a2a.events import Events
 from gatepost.entrances.a2a.params import Json, ListQuery, TaskQuery
-from gatepost.entrances.a2a.push import Pusher
 from gatepost.entrances.http.door import Door
 from gatepost.entrances.http.request import Request
 from gatepost.entrances.http.streams import Stream, Streams
@@ -25,6 +24,9 @@ from gatepost.tasks import turns
 from gatepost.tasks.conversation import Conversations, Sending
 from gatepost.tasks.task import Task, TaskNotFound, TaskNotWaiting
 from gatepost.tasks.watch import Watch
+
+if TYPE_CHECKING:
+    from gatepost.entrances.a2a.push import Pusher
 
 _PUSH = (Operation.SET_PUSH, Operation.GET_PUSH, Operation.LIST_PUSH, Operation.DELETE_PUSH)
 _NEEDS = {
@@ -43,7 +45,7 @@ class Agent:
     door: Door
     cards: Cards
     conversations: Conversations
-    pusher: Pusher
+    pusher: "Pusher | None"
     streams: Streams
 
     async def operate(
@@ -110,14 +112,13 @@ class Agent:
         operation: Operation,
     ) -> Any:
         if sending.webhook:
-            self._require_push()
-            self.pusher.require_listed(sending.webhook)
+            self._pusher().require_listed(sending.webhook)
         started = await self._start(visit, sending)
         if isinstance(started, Done):
             return dialect.direct_reply(started, sending.context_id)
         try:
             if sending.webhook and started.task.keep == "yes":
-                await self.pusher.add(started.task, sending.webhook, tell_now=started.at_rest)
+                await self._pusher().add(started.task, sending.webhook, tell_now=started.at_rest)
         except BaseException:
             started.close()
             raise
@@ -169,21 +170,21 @@ class Agent:
     async def _push(
         self, visit: Visit, dialect: Dialect, operation: Operation, params: Json
     ) -> Any:
-        self._require_push()
+        pusher = self._pusher()
         if operation is Operation.SET_PUSH:
             task_id, webhook = dialect.push_setting(params)
             task = await self._task(visit, task_id)
-            self.pusher.require_listed(webhook)
-            await self.pusher.add(task, webhook, tell_now=False)
+            pusher.require_listed(webhook)
+            await pusher.add(task, webhook, tell_now=False)
             return dialect.push_config(task_id, webhook)
         task_id, wanted = dialect.push_query(params)
         task = await self._task(visit, task_id)
         if operation is Operation.DELETE_PUSH:
             if wanted is None:
                 raise Invalid(Problem("params", "Name the push setting to delete"))
-            await self.pusher.webhooks.delete(task.key, wanted)
+            await pusher.webhooks.delete(task.key, wanted)
             return dialect.push_configs(None)
-        webhooks = await self.pusher.webhooks.of(task.key)
+        webhooks = await pusher.webhooks.of(task.key)
         if operation is Operation.LIST_PUSH:
             return dialect.push_configs([dialect.push_config(task_id, each) for each in webhooks])
         for webhook in webhooks:
@@ -191,6 +192,7 @@ class Agent:
                 return dialect.push_config(task_id, webhook)
         raise TaskNotFound
 
-    def _require_push(self) -> None:
-        if "push" not in self.can:
+    def _pusher(self) -> "Pusher":
+        if self.pusher is None or "push" not in self.can:
             raise RpcError(errors.NO_PUSH, "Push Notification is not supported")
+        return self.pusher

@@ -43,11 +43,12 @@ def upgrade() -> None:
         sa.Column("context_id", sa.Text, nullable=False),
         sa.Column("state", sa.Text, nullable=False),
         sa.Column("updated_at", sa.BigInteger, nullable=False),
-        sa.Column("leased_until", sa.BigInteger, index=True),
+        sa.Column("leased_until", sa.BigInteger),
         sa.Column("expires_at", sa.BigInteger, nullable=False, index=True),
         sa.Column("envelope", sa.LargeBinary, nullable=False),
         sa.Column("signal", sa.LargeBinary),
         sa.Index("ix_tasks_by_owner", "service", "owner", "updated_at"),
+        sa.Index("ix_tasks_by_lease", "service", "leased_until"),
     )
     op.create_table(
         "webhooks",
@@ -56,8 +57,9 @@ def upgrade() -> None:
         sa.Column("task_id", _Key, primary_key=True),
         sa.Column("id", _Key, primary_key=True),
         sa.Column("envelope", sa.LargeBinary, nullable=False),
-        sa.Column("due_at", sa.BigInteger, index=True),
+        sa.Column("due_at", sa.BigInteger),
         sa.Column("failures", sa.Integer, nullable=False),
+        sa.Index("ix_webhooks_by_due", "service", "due_at"),
     )
     op.create_table(
         "approvals",

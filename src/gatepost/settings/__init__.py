@@ -1,0 +1,5 @@
+"""How a process is set up."""
+
+from gatepost.settings.fields import Settings
+
+__all__ = ["Settings"]
