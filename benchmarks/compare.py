@@ -46,6 +46,7 @@ def small_store(request):
 
 ADD, OLD_ADD, CHANGE, SYNC = mcp("add"), mcp("add", LEGACY), mcp("change"), mcp("add_sync")
 BOTH_MODES = sdk(OLD_ADD) | {"mcp SDK, a session": peer(OLD_ADD, "mcp:with_sessions")}
+BARE = {"bare ASGI": peer(rest("add"), "bare:app")}
 WORKS = [
     Work("MCP call, read-only", ours(ADD), sdk(ADD), 0.5, fastmcp(ADD)),
     Work("MCP call, state-changing", ours(CHANGE), sdk(ADD), 0.6),
@@ -53,7 +54,7 @@ WORKS = [
     Work("Listing 1,000 tools", ours(mcp(None), "many"), sdk(mcp(None), "many"), 0.02),
     Work("A2A direct message", ours(a2a("add")), a2a_sdk("add"), 0.3),
     Work("A2A stored task", ours(a2a("change")), a2a_sdk("change", "_sqlite"), 0.15),
-    Work("REST call, read-only", ours(rest("add")), fastapi("add"), 1),
+    Work("REST call, read-only", ours(rest("add")), fastapi("add"), 1, BARE),
     Work("REST call, state-changing", ours(rest("change")), fastapi("add")),
     Work("Vault read", our_vault, {"HashiCorp Vault": hashicorp_vault}, 0.6),
     Work("MCP call, sync", ours(SYNC), sdk(SYNC)),
@@ -77,7 +78,7 @@ def measure(work, rounds, seconds):
         runs = {name: [] for name in started}
         for number in range(rounds + 1):
             for name, (server, request) in started.items():
-                figures = server.load(request, seconds if number else 1, work.connections)
+                figures = server.load(request, seconds if number else 2, work.connections)
                 runs[name] += [astuple(figures)] if number else []  # the first only warms it up
     return {name: Figures(*map(median, zip(*each, strict=True))) for name, each in runs.items()}
 
@@ -130,7 +131,7 @@ def main():
         turns = [[start_up(ours(ADD)), start_up(sdk(ADD)["mcp SDK"])] for _ in range(STARTS)]
         for index, name in enumerate(["Time to first reply, ms", "Resident memory, MB"]):
             mine, theirs = (median(turn[who][index] for turn in turns) for who in (0, 1))
-            print(f"{name}: {verdict(mine / theirs, 1)}; gatepost {mine:.0f}, mcp SDK {theirs:.0f}")
+            print(f"{name}: {verdict(mine / theirs, 1)}; gatepost {mine:.1f}, mcp SDK {theirs:.1f}")
     if options.chart:
         from chart import draw
 

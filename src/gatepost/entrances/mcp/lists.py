@@ -1,7 +1,7 @@
 """The four lists, filtered by caller and then paged. Each entry is serialised once."""
 
 import base64
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 from gatepost.core.action import Action
@@ -14,16 +14,17 @@ from gatepost.entrances.mcp.resources import is_template
 PAGE_SIZE = 1000
 PAGES_KEPT = 16
 
-Page = tuple[bytes, Json]
+Write = Callable[[Json, str], bytes]  # is given the members beside the list, and the revision
 
 
 class Lists:
-    def __init__(self) -> None:
+    def __init__(self, write: Write) -> None:
+        self._write = write
         self._described: dict[tuple[str, int, str], bytes] = {}
-        self._first_pages: dict[tuple[int, str, str], tuple[Sequence[Action], Page]] = {}
+        self._first_pages: dict[tuple[int, str, str], tuple[Sequence[Action], bytes]] = {}
 
-    async def page(self, offer: Offer, key: str, call: Call) -> Page:
-        """The member `key` of the result, ready to send, and the result's other members."""
+    async def page(self, offer: Offer, key: str, call: Call) -> bytes:
+        """The result, with the list under `key`."""
         visible, cursor = await offer.gate.visible(call.visit), call.rpc.params.get("cursor")
         if cursor is not None:
             return self._page(offer, key, visible, cursor, call.revision)
@@ -36,7 +37,7 @@ class Lists:
 
     def _page(
         self, offer: Offer, key: str, visible: Sequence[Action], cursor: Any, revision: str
-    ) -> Page:
+    ) -> bytes:
         if key.startswith("resource"):
             visible = [action for action in visible if is_template(action) == (key != "resources")]
         start = _after(cursor, visible)
@@ -44,7 +45,8 @@ class Lists:
         if start + PAGE_SIZE < len(visible):
             rest["nextCursor"] = base64.urlsafe_b64encode(page[-1].name.encode()).decode()
         listed = b",".join([self._describe(offer, action, revision) for action in page])
-        return b'"%b":[%b]' % (key.encode(), listed), rest
+        tail = self._write(rest, revision)
+        return b'{"%b":[%b]%b%b' % (key.encode(), listed, b"," * (tail != b"{}"), tail[1:])
 
     def _describe(self, offer: Offer, action: Action, revision: str) -> bytes:
         key = (action.name, action.signature.edition, revision)

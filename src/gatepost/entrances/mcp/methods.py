@@ -66,7 +66,7 @@ class Methods:
         self.subscriptions = Subscriptions(
             door, changes, peers, resources, {"tools": self.gate} | served
         )
-        self._lists = Lists()
+        self._lists = Lists(self._uncacheable)
         self._info = {"name": about.name, "version": about.version}
         self._instructions = {"instructions": about.description} if about.description else {}
 
@@ -98,9 +98,7 @@ class Methods:
         can = asking.declared_in(revisions.capabilities_of(rpc)) if modern else line.can
         call = Call(line, await self.gate.admit(line.caller, VIA), rpc, revision, can)
         if method in _LISTS:
-            listed, rest = await self._lists.page(self._offer(method), _LISTS[method], call)
-            tail = self._written(rest | _NOT_CACHEABLE if modern else rest, revision)
-            return b"".join((b"{", listed, b"," * (tail != b"{}"), tail[1:]))
+            return await self._lists.page(self._offer(method), _LISTS[method], call)
         if method == "subscriptions/listen":
             granted = await self.subscriptions.granted(call)
             listen = partial(self.subscriptions.listen, call, granted)
@@ -162,8 +160,11 @@ class Methods:
         return self._offers[method.partition("/")[0]]
 
     def _result(self, call: Call, result: Json) -> bytes:
-        hinted = "contents" in result and call.revision == MODERN
-        return self._written(result | _NOT_CACHEABLE if hinted else result, call.revision)
+        write = self._uncacheable if "contents" in result else self._written
+        return write(result, call.revision)
+
+    def _uncacheable(self, result: Json, revision: str) -> bytes:
+        return self._written(result | _NOT_CACHEABLE if revision == MODERN else result, revision)
 
     def _written(self, result: dict[str, Any], revision: str) -> bytes:
         if revision == MODERN:
