@@ -78,6 +78,8 @@ def gatepost(env, *words, stdin=None):
 class Server:
     """`{port}` in the command is filled in."""
 
+    settles_in_s = 30
+
     def __init__(self, command, folder, env):
         with socket.create_server(("127.0.0.1", 0)) as spare:
             self.port = spare.getsockname()[1]
@@ -130,8 +132,10 @@ class Server:
 
     def _idle_cpu_s(self):
         """User and system time of all its threads, once it has done what trails its replies."""
-        spent = -1.0
+        spent, deadline = -1.0, time.monotonic() + self.settles_in_s
         while (now := sum(self.process.cpu_times()[:2])) - spent > 0.015:
+            if time.monotonic() > deadline:
+                break
             spent = now
             time.sleep(0.15)
         return now

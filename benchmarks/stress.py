@@ -43,6 +43,7 @@ def capped(folder, app="stressed:service", **settings):
     env = environment(folder, trusted_proxies="127.0.0.1", **settings)
     env |= {"GATEPOST_VAULT_ADMIN_KEY": ADMIN["X-ADMIN-KEY"]} if app == "vault serve" else {}
     with serving(app, folder, env, CAPPED) as server:
+        server.settles_in_s = 0  # it may never be idle, and its CPU time is not wanted
         server.command = lambda *words, stdin=None: gatepost(env, *words, stdin=stdin)
         yield server
     require("Traceback" not in (log := server.log.read_text()), f"no fault is logged\n{log}")
@@ -73,7 +74,8 @@ def crowd(folder):
         request = with_key(server, "change")
         report("four other connections, alone", server.load(request, 5, 4))
         with abuse.crowd(server.port, clients * 500) as seen:
-            report("as the crowd arrives, stays and is dropped", server.load(request, 45, 4))
+            report("while the whole crowd arrives at once", server.load(request, 10, 4))
+            report("while it stays, is dropped and returns", server.load(request, 40, 4))
         print(f"  at most {peak_megabytes(server):.0f} MB; {dict(seen)}")
         require(seen["stream 200"] == 1000, "all the streams open, and stay open")
 

@@ -27,11 +27,12 @@ POST = b"POST /api/actions/pad HTTP/1.1\r\nHost: localhost\r\nContent-Type: appl
 def launch(stack):
     """The real command, with limits of time and number small enough for a test to reach."""
 
-    def launch(patience_s=30, connections=10_000):
+    def launch(patience_s=30, connections=10_000, unread=2**30):
         Path("app.py").write_text(APP)
         program = "from gatepost.cli import connection, main, server; "
         program += f"connection.PATIENCE_S = connection.KEEP_ALIVE_S = {patience_s}; "
         program += f"server.MAX_CONNECTIONS = {connections}; "
+        program += f"connection.MAX_UNREAD_BYTES = {unread}; "
         command = [sys.executable, "-c", program + "main()"]
         server = stack.enter_context(in_process("serve", "app.py", command=command))
 
@@ -91,6 +92,16 @@ def test_those_who_keep_the_server_waiting_are_dropped(launch):
     assert (until_closed(silent), until_closed(half_a_head)) == (b"", b"")
     assert until_closed(server.connect(GET + b"\r\n")).startswith(b"HTTP/1.1 200")
     eventually(lambda: is_closed(refused) and is_closed(not_reading))
+    assert is_serving(server)
+
+
+def test_unread_replies_share_a_bounded_room(launch):
+    server, large = launch(patience_s=600, unread=1_000_000), b'{"size": 30000000}'
+    asking = POST + b"Connection: close\r\nContent-Length: %d\r\n\r\n%b" % (len(large), large)
+    clients = [server.connect(asking), server.connect(asking)]
+    [dropped] = eventually(lambda: [*filter(is_closed, clients)])
+    clients.remove(dropped)
+    assert not is_closed(clients[0])
     assert is_serving(server)
 
 

@@ -13,6 +13,7 @@ from gatepost.entrances.http.request import ARRIVED
 
 MAX_HEAD_BYTES = 64 * 1024
 MAX_PIPELINED = 32
+MAX_UNREAD_BYTES = 256 * 1024 * 1024  # of all replies together
 PATIENCE_S = 30  # for a request's head, and for a client that has stopped reading
 KEEP_ALIVE_S = 75  # past a proxy's 60, so that it never sends into a closing socket
 _SLICE_BYTES = 16 * 1024
@@ -25,7 +26,7 @@ class Connection(HttpToolsProtocol):
         self.transport = cast(asyncio.Transport, _Corked(transport, self.loop))
         self.due: float = time.monotonic() + PATIENCE_S  # for a request's whole head
         self.stalled_since: float | None = None
-        self._unread_bytes = 0
+        self.unread_bytes = 0
         self._head_bytes = 0
         self._running: RequestResponseCycle | None = None
 
@@ -100,15 +101,15 @@ class Connection(HttpToolsProtocol):
         super().pause_writing()
 
     def resume_writing(self) -> None:
-        self.stalled_since = None
+        self.stalled_since, self.unread_bytes = None, 0
         super().resume_writing()
 
     def drop_if_overdue(self, now: float) -> None:
         if self.stalled_since is not None:
             unread = self.transport.get_write_buffer_size()
-            if unread < self._unread_bytes:  # it reads, if slowly
+            if unread < self.unread_bytes:  # it reads, if slowly
                 self.stalled_since = now
-            self._unread_bytes = unread
+            self.unread_bytes = unread
         if now - (self.stalled_since or now) > PATIENCE_S:
             self.transport.abort()
         elif now > self.due and self.stalled_since is None:
@@ -127,10 +128,16 @@ class Connection(HttpToolsProtocol):
 
 
 def sweep(connections: Collection[Any], at_most: int) -> None:
-    """Drop those that are overdue, and past `at_most`, the idle ones that have waited longest."""
+    """Drop those that are overdue, and past a limit on all, those that have waited longest."""
     now = time.monotonic()
     for connection in [*connections]:
         connection.drop_if_overdue(now)
+    stalled = [connection for connection in connections if connection.unread_bytes]
+    held = 0  # by those that have read more lately
+    for connection in sorted(stalled, key=lambda each: each.stalled_since, reverse=True):
+        if held > MAX_UNREAD_BYTES:
+            connection.transport.abort()
+        held += connection.unread_bytes
     if (surplus := len(connections) - at_most) > 0:
         idle = [connection for connection in connections if not connection._is_serving]
         for connection in sorted(idle, key=lambda each: each.due)[:surplus]:
