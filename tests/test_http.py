@@ -149,3 +149,9 @@ def test_x_forwarded_for_counts_only_from_a_trusted_proxy(configure, trusted, se
             for address in ("192.0.2.1", "192.0.2.2")
         ]
     assert statuses == [200, second]
+
+
+def test_a_body_that_another_server_drops_is_not_taken_for_none(serve, service, runs):
+    offer = {"Connection": "Upgrade", "Upgrade": "h2c"}
+    reply = serve(service).post("/api/actions/echo", json={"value": 1}, headers=offer)
+    assert (reply.status_code, runs) == (400, [])

@@ -95,7 +95,10 @@ class Request:
             if declared.isdecimal():
                 self._require_within_limit(int(declared[:19]))
             # Most bodies come with their head, and need no timer.
-            self._content = await (self._read() if ARRIVED in self.scope else self._read_in_time())
+            content = await (self._read() if ARRIVED in self.scope else self._read_in_time())
+            if not content and "upgrade" in self.headers:
+                self._require_no_body_announced(declared)
+            self._content = content
         return self._content
 
     def on_leaving(self, callback: Callable[[], object]) -> Leaving:
@@ -153,6 +156,12 @@ class Request:
         finally:
             intake.unfinished_bytes -= len(held)
         raise BadRequest(400, "incomplete", "The body ended early.")
+
+    def _require_no_body_announced(self, length: str) -> None:
+        """Plain uvicorn drops such a request's body, and the action would run on its defaults."""
+        if length.strip("0") or "transfer-encoding" in self.headers:
+            message = "The server dropped the body. Send it as HTTP/1.1, with no Upgrade header."
+            raise BadRequest(400, "incomplete", message)
 
     def _require_within_limit(self, size: int) -> None:
         if size > (limit := self._intake.max_body_bytes):
