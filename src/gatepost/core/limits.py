@@ -8,6 +8,7 @@ from functools import lru_cache
 from typing import NamedTuple, Protocol
 
 MAX_NETWORKS = 50_000
+_NETWORKS, _SHARDS = -1, 64
 
 
 class Network(str):
@@ -63,13 +64,13 @@ class MemoryLimiter:
 
     def __init__(self) -> None:
         # The times of each key's hits, the longest-idle key first.
-        self._windows: defaultdict[tuple[float, bool], OrderedDict[Hashable, list[float]]]
+        self._windows: defaultdict[tuple[float, int], OrderedDict[Hashable, list[float]]]
         self._windows = defaultdict(OrderedDict)
 
     async def hit(self, limit: Limit, key: Hashable) -> float:
-        now, is_network = time.monotonic(), _is_network(key)
+        now, shard = time.monotonic(), _shard_of(key)
         cutoff = now - limit.period_s
-        window = self._windows[limit.period_s, is_network]
+        window = self._windows[limit.period_s, shard]
         while window and next(iter(window.values()))[-1] <= cutoff:
             window.popitem(last=False)
         hits = window.setdefault(key, [])
@@ -77,16 +78,18 @@ class MemoryLimiter:
         if len(hits) >= limit.calls and hits[-limit.calls] > cutoff:
             return hits[-limit.calls] - cutoff
         hits.append(now)
-        if is_network and len(window) > MAX_NETWORKS:
+        if shard == _NETWORKS and len(window) > MAX_NETWORKS:
             window.popitem(last=False)
         if hits[len(hits) // 2] <= cutoff:  # trimmed in bulk, as each trim moves the whole list
             del hits[: bisect_right(hits, cutoff)]
         return 0
 
     async def used(self, limit: Limit, key: Hashable) -> int:
-        hits = self._windows[limit.period_s, _is_network(key)].get(key, ())
+        hits = self._windows[limit.period_s, _shard_of(key)].get(key, ())
         return len(hits) - bisect_right(hits, time.monotonic() - limit.period_s)
 
 
-def _is_network(key: Hashable) -> bool:
-    return type(key[0] if isinstance(key, tuple) else key) is Network
+def _shard_of(key: Hashable) -> int:
+    """One large table would be copied whole as callers come and go, and leave holes in the heap."""
+    is_network = type(key[0] if isinstance(key, tuple) else key) is Network
+    return _NETWORKS if is_network else hash(key) % _SHARDS
