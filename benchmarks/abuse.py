@@ -10,6 +10,7 @@ from contextlib import contextmanager, suppress
 from itertools import count
 
 from contenders import mcp
+from harness import NUMBER
 
 _numbers = count(1)
 
@@ -70,7 +71,7 @@ async def stream(reader, writer, seen):
 async def slow_reader(reader, writer, seen):
     """It asks for a list of 1,000 tools, and takes 1 KB of it a second."""
     listing = mcp(None)
-    body = listing.text.replace("@NUMBER@@@@@", "1").encode()
+    body = listing.text.replace(NUMBER, "1").encode()
     headers = listing.headers | somebody() | {"Content-Length": len(body)}
     writer.write(head("POST", listing.path, headers) + body)
     seen[f"slow reader {await _status(reader)}"] += 1

@@ -77,8 +77,7 @@ class AuditLog:
         with self._lock:
             if not (self._failing and len(self._open.records) >= MAX_HELD_RECORDS):
                 self._open.records.append(record)
-            if not self._submitted:
-                self._submit()
+            self._submit()
 
     def tally(self, event: Event) -> None:
         self._repeats.add(event)
@@ -92,13 +91,13 @@ class AuditLog:
         with self._lock:
             batch = self._open
             batch.urgent = True
-            if not self._submitted:
-                self._submit()
+            self._submit()
             return batch.written
 
     def _submit(self) -> None:
-        self._submitted = True
-        self._writer.submit(self._write, alone=False).add_done_callback(self._done)
+        if not self._submitted:
+            self._submitted = True
+            self._writer.submit(self._write, alone=False).add_done_callback(self._done)
 
     def _take(self) -> _Batch:
         with self._lock:

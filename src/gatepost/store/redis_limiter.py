@@ -1,7 +1,6 @@
 """Rate limits that replicas share: the same exact sliding windows, in Redis or Valkey."""
 
 import asyncio
-import hmac
 import secrets
 from collections.abc import AsyncIterator, Awaitable, Hashable
 from contextlib import asynccontextmanager
@@ -15,6 +14,7 @@ from redis.backoff import NoBackoff
 from gatepost.core.errors import GatepostError
 from gatepost.core.faults import Outage
 from gatepost.core.limits import Limit
+from gatepost.core.mac import Mac
 from gatepost.core.outcomes import Unavailable
 
 T = TypeVar("T")
@@ -44,7 +44,7 @@ class RedisLimiter:
     def __init__(self, url: str, key: bytes) -> None:
         """`key` hides callers' names, and keeps services that share a server apart."""
         self._url = url
-        self._key = key
+        self._mac = Mac(key)
         self._outage = Outage("Counting in Redis")
         self._connect()
 
@@ -82,7 +82,7 @@ class RedisLimiter:
         self._script = self._redis.register_script(_COUNT)
 
     async def _count(self, limit: Limit, key: Hashable, hit: bytes) -> list[int]:
-        name = hmac.digest(self._key, repr((limit.period_s, key)).encode(), "sha256").hex()[:32]
+        name = self._mac.of(repr((limit.period_s, key)).encode())[:32]
         given: list[int | bytes] = [int(limit.period_s * 1e6), min(limit.calls, 2**31), hit]
         counted: list[int] = await self._ask(self._script([f"gatepost:{name}"], given))
         return counted
