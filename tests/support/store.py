@@ -2,7 +2,7 @@
 
 import os
 import sqlite3
-from contextlib import closing
+from contextlib import closing, contextmanager
 from pathlib import Path
 
 import psycopg
@@ -22,6 +22,33 @@ def sql(statement, *values):
             return cursor.fetchall() if cursor.description else []
     with closing(sqlite3.connect(".gatepost/gatepost.db")) as database, database:
         return database.execute(statement, values).fetchall()
+
+
+@contextmanager
+def tasks_locked():
+    """Writes to tasks wait, as on a slow disk. Reads go on."""
+    if on_postgres():
+        with psycopg.connect(os.environ["GATEPOST_DATABASE_URL"]) as database:
+            database.execute("LOCK TABLE tasks IN EXCLUSIVE MODE")
+            yield
+    else:
+        with closing(sqlite3.connect(".gatepost/gatepost.db")) as database, database:
+            database.execute("BEGIN IMMEDIATE")
+            yield
+
+
+@contextmanager
+def tasks_unwritable():
+    """Changes to tasks fail with the kind of error that a full disk gives."""
+    trigger = "CREATE TRIGGER broken BEFORE UPDATE ON tasks FOR EACH ROW"
+    if on_postgres():
+        body = "BEGIN RAISE disk_full; END"
+        sql(f"CREATE FUNCTION fail() RETURNS trigger AS '{body}' LANGUAGE plpgsql")
+        sql(f"{trigger} EXECUTE FUNCTION fail()")
+    else:
+        sql(f"{trigger} BEGIN SELECT json('not JSON'); END")
+    yield
+    sql("DROP FUNCTION fail CASCADE" if on_postgres() else "DROP TRIGGER broken")
 
 
 def stored_bytes():

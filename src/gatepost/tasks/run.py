@@ -2,7 +2,7 @@
 
 import asyncio
 import threading
-from collections.abc import Mapping
+from collections.abc import Awaitable, Mapping
 from contextlib import suppress
 from typing import Any
 
@@ -18,13 +18,19 @@ from gatepost.tasks.task import MAX_HISTORY, OUTCOME_UNKNOWN, Job, Task, TaskNot
 from gatepost.tasks.watch import Watchers
 
 SAVE_EVERY_S = 0.5  # progress reaches this process's watchers at once, and the store at this pace
+_CHANGED_BY_ANSWER = ("state", "outcome", "note", "questions", "history", "heard")
 
 
 class Run(Channel):
+    """`task` runs ahead of the store. `shown` is what callers see: it never has a start, a question
+    or an answer that a crash could take back, or that another process does not know of.
+    """
+
     def __init__(
         self, task: Task, job: Job, permit: Permit, repository: Repository, watchers: Watchers
     ) -> None:
         self.task = task.but(job=job)
+        self.shown: Task | None = None
         self.permit = permit
         self.counted_as = counted_as(permit.visit.caller)
         self.can = frozenset(job["can"])
@@ -33,7 +39,9 @@ class Run(Channel):
         self._repository = repository
         self._watchers = watchers
         self._stored_step = task.stored_step
-        self._saving = asyncio.Lock()
+        self._held_step = task.step  # nothing more is shown until this one is stored
+        self._requests_ended = 0
+        self._saving, self._answering = asyncio.Lock(), asyncio.Lock()
         self._woken = asyncio.Event()
         self._loop, self._thread = asyncio.get_running_loop(), threading.get_ident()
         self._work: asyncio.Task[Done | Failed] | None = None
@@ -60,6 +68,16 @@ class Run(Channel):
             except TaskNotWaiting:
                 self.stop()  # another process has taken the task over
                 raise
+            if current.step >= self._held_step:
+                self._held_step = 0
+                self._show()
+
+    async def once_stored(self) -> Task | None:
+        """What is shown, or None if its first write fails."""
+        if self.shown is None:
+            async with self._saving:
+                pass
+        return self.shown
 
     def stop(self, *, leaving: bool = False) -> None:
         """Ask the function to end. `leaving` is for when the server stops, not the caller."""
@@ -75,7 +93,7 @@ class Run(Channel):
             self._loop.call_soon_threadsafe(self.tell, news)
         elif self._work is not None and not self._work.done():
             self.task = self.task.told(news)
-            self._watchers.announce(self.task)
+            self._show()
 
     async def request(self, requests: Requests) -> dict[str, Any]:
         answers = self._job["answers"]
@@ -84,7 +102,8 @@ class Run(Channel):
             if open_ones:
                 text = str(next(iter(open_ones.values())).get("params", {}).get("message", ""))
                 asking = self.task.become("input-required", "question", text, questions=open_ones)
-                await self._change(asking.but(keep="yes"))
+                self._hold(asking.but(keep="yes"))
+                await _to_its_end(self.save())
             async with asyncio.timeout(KEEP_BRIEFLY_S):
                 while not (self.stopping or requests.keys() <= answers.keys()):
                     self._woken.clear()
@@ -92,34 +111,50 @@ class Run(Channel):
         except TimeoutError:
             raise ActionError(f"No answer came within {KEEP_BRIEFLY_S} seconds.") from None
         finally:
+            self._requests_ended += 1
             if self.task.questions and not self.stopping:  # the function has given up on them
                 self.task = self.task.become("working", questions={})
-                self._watchers.announce(self.task)
+                self._show()
         if self.stopping:
             raise Stopped
         return {key: answers[key] for key in requests}
 
     async def answer(self, answers: Mapping[str, Any], turn: Turn | None, digest: str) -> None:
-        task = self.task
-        if not answers.keys() <= task.questions.keys():
-            raise TaskNotWaiting("That question is no longer open. Read the task again.")
-        self._job["answers"].update(answers)
-        task = task.hear(turn).but(heard=[*task.heard, digest][-MAX_HISTORY:]) if turn else task
-        left = {key: sent for key, sent in task.questions.items() if key not in answers}
-        try:
-            await self._change(
+        await _to_its_end(self._take(answers, turn, digest))
+
+    async def _take(self, answers: Mapping[str, Any], turn: Turn | None, digest: str) -> None:
+        async with self._answering:
+            task, requests_ended = self.task, self._requests_ended
+            before = {name: vars(task)[name] for name in _CHANGED_BY_ANSWER}
+            if not answers.keys() <= task.questions.keys():
+                if turn and digest in task.heard:
+                    return  # a retry that came while the first try was being stored
+                raise TaskNotWaiting("That question is no longer open. Read the task again.")
+            self._job["answers"].update(answers)
+            if turn:
+                task = task.hear(turn).but(heard=[*task.heard, digest][-MAX_HISTORY:])
+            left = {key: sent for key, sent in task.questions.items() if key not in answers}
+            self._hold(
                 task.changed(questions=left) if left else task.become("working", questions={})
             )
-        finally:
+            try:
+                await self.save()
+            except Unavailable:
+                # The caller is told to try again, so a function that still waits must not act.
+                if requests_ended == self._requests_ended:
+                    for key in answers:
+                        del self._job["answers"][key]
+                    self._hold(self.task.changed(**before))
+                raise
             self._woken.set()
 
-    async def _change(self, task: Task) -> None:
-        self.task = task
-        # Cancelling cannot withdraw the write, and the next one must know the step that it stored.
-        [error] = await asyncio.shield(asyncio.gather(self.save(), return_exceptions=True))
-        if error:
-            raise error
-        self._watchers.announce(task)
+    def _hold(self, task: Task) -> None:
+        self.task, self._held_step = task, task.step
+
+    def _show(self) -> None:
+        if not self._held_step:
+            self.shown = self.task
+            self._watchers.announce(self.task)
 
     def _ended(self, work: asyncio.Task[Done | Failed]) -> Task:
         if work.cancelled():
@@ -145,7 +180,7 @@ class Run(Channel):
             kept = kept.but(stored_step=self._stored_step)
             while not await self._stored(kept, lease_s):
                 # The function has run, so those who wait must hear how it went even so.
-                self.task = task.discreet()
+                self.task = self.shown = task.discreet()
                 self._watchers.announce(task)
                 await asyncio.sleep(SAVE_EVERY_S)
         self._watchers.announce(task)
@@ -159,3 +194,10 @@ class Run(Channel):
                 return False
             logger.error("The end of a task of %s was not stored: %s", task.action, error)
         return True
+
+
+async def _to_its_end(writing: Awaitable[None]) -> None:
+    """Cancelling cannot withdraw a write, and the next one must know the step that it stored."""
+    [error] = await asyncio.shield(asyncio.gather(writing, return_exceptions=True))
+    if error:
+        raise error

@@ -125,7 +125,6 @@ class Runner:
         except BaseException:
             self._forget(run)
             raise
-        self.watchers.announce(run.task)
         self._endings.add(ending := asyncio.create_task(self._see_through(run)))
         ending.add_done_callback(self._endings.discard)
         return run.task
@@ -137,7 +136,7 @@ class Runner:
 
     async def find(self, key: Key) -> Task | None:
         run = self.runs.get(key)
-        return run.task if run else await self.repository.get(key)
+        return (run and await run.once_stored()) or await self.repository.get(key)
 
     async def get(self, visit: Visit, task_id: str, *, collect: bool = True) -> Task:
         """Without `collect`, for a reply that will not show a sensitive task's end."""
@@ -203,7 +202,8 @@ class Runner:
         """Tell them what they have missed, which is mostly what other processes have stored."""
         behind = self.watchers.steps()
         for key in behind.keys() & self.runs.keys():
-            self.watchers.announce(self.runs[key].task)
+            if shown := self.runs[key].shown:
+                self.watchers.announce(shown)
             del behind[key]
         stored = await self.repository.steps_of([*behind]) if behind else {}
         for key, step in behind.items():
