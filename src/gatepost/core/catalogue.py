@@ -23,19 +23,22 @@ class Catalogue:
         ]
         self._rules = list(numbers)
         self._chosen = lru_cache(maxsize=64)(self._choose)
-        self._may_close = any(action.declared.signature for action in self.actions.values())
+        self._changing = [a.signature for a in self.actions.values() if a.declared.signature]
 
     async def visible_to(self, caller: Caller) -> Sequence[Action]:
-        """Callers for whom the rules answer alike get the same object, unless one can close."""
+        """Callers for whom the rules answer alike get the same object, until an action changes."""
         shown = [(await decide(rule, caller)).answer is not Answer.NO for rule in self._rules]
         curable = [False] * len(shown)
         if self._step_up:
             curable = [bool(await curing_scopes(rule, caller, None)) for rule in self._rules]
-        found = self._chosen(tuple(shown), tuple(curable))
-        return [a for a in found if not a.signature.closed] if self._may_close else found
+        editions = [None if each.closed else each.edition for each in self._changing]
+        return self._chosen(tuple(shown), tuple(curable), tuple(editions))
 
-    def _choose(self, shown: Sequence[bool], curable: Sequence[bool]) -> Sequence[Action]:
-        return tuple(a for n, a in self._by_rule if shown[n] or (curable[n] and not a.conceal))
+    def _choose(
+        self, shown: Sequence[bool], curable: Sequence[bool], _editions: object
+    ) -> Sequence[Action]:
+        allowed = (a for n, a in self._by_rule if shown[n] or (curable[n] and not a.conceal))
+        return tuple(action for action in allowed if not action.signature.closed)
 
     async def unknown(self, name: str, caller: Caller) -> Unknown:
         """The refusal for a name that does not exist, with a hint from the caller's own list."""
