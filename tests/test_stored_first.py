@@ -1,8 +1,10 @@
 """What a caller is shown of a task's state, a crash or another replica cannot take back."""
 
 import asyncio
+import json
 from concurrent.futures import ThreadPoolExecutor, wait
 
+import httpx2
 import pytest
 from support import wire
 from support.processes import eventually
@@ -15,8 +17,7 @@ from gatepost import Service, Work, anyone
 pytestmark = on_each_database
 
 
-@pytest.fixture
-def http(serve):
+def till():
     service = Service("Till", sign_in=TOKENS)
 
     @service.action(allow=anyone, background=True)
@@ -30,9 +31,28 @@ def http(serve):
         mark("answered")
         return answer
 
-    http = serve(service, drain_s=0)
-    http.headers.update(as_("meg"))
-    return http
+    @service.action(allow=anyone, background=True)
+    async def tally(work: Work) -> None:
+        await held()
+        work.progress(1)
+        await asyncio.Event().wait()
+
+    return service
+
+
+@pytest.fixture
+def replica(serve):
+    def replica():
+        http = serve(till(), drain_s=0)
+        http.headers.update(as_("meg"))
+        return http
+
+    return replica
+
+
+@pytest.fixture
+def http(replica):
+    return replica()
 
 
 def begin(http):
@@ -79,6 +99,52 @@ def test_an_answer_that_cannot_be_stored_leaves_the_question_open(http):
         assert (http.get(place).json()["state"], "answered" in marks()) == ("waiting", False)
     assert http.post(f"{place}/answer", json={"answer": False}).is_success
     assert reaching(http, place, "completed")["result"] is False
+
+
+def test_an_answer_that_another_process_took_outlasts_a_failed_write(http, replica):
+    release()
+    reaching(http, place := begin(http), "waiting")
+    with tasks_unwritable("envelope"):
+        assert replica().post(f"{place}/answer", json={"answer": True}).status_code == 202
+        assert "answered" not in marks()
+    assert reaching(http, place, "completed")["result"] is True
+
+
+def test_a_damaged_signal_is_cleared_away(http, replica):
+    release()
+    reaching(http, place := begin(http), "waiting")
+    sql("UPDATE tasks SET signal = envelope")
+    eventually(lambda: sql("SELECT signal FROM tasks") == [(None,)])
+    assert replica().post(f"{place}/answer", json={"answer": True}).is_success
+    assert reaching(http, place, "completed")["result"] is True
+
+
+def test_a_legacy_call_ends_if_its_answer_cannot_be_stored(http):
+    release()
+    hello = {"protocolVersion": "2025-11-25", "capabilities": {"elicitation": {}}}
+    session = wire.mcp(http, "initialize", hello).headers["mcp-session-id"]
+    http.headers.update({"Mcp-Session-Id": session, "Accept": "text/event-stream"})
+    with http.stream("POST", "/mcp", json=wire.rpc("tools/call", {"name": "pay"})) as stream:
+        events = (json.loads(event.data) for event in httpx2.EventSource(stream))
+        asked = next(event["id"] for event in events if "id" in event)
+        with tasks_unwritable():
+            http.post("/mcp", json={"jsonrpc": "2.0", "id": asked, "result": {"action": "decline"}})
+        assert next(event["result"] for event in events if "result" in event)["isError"]
+    assert "answered" not in marks()
+
+
+def test_a_process_that_lost_its_lease_tells_the_stored_end(http, replica):
+    def lapse():
+        sql("UPDATE tasks SET leased_until = 1 WHERE state = 'working'")
+        return sql("SELECT state FROM tasks") == [("failed",)]
+
+    replica()
+    with ThreadPoolExecutor() as pool:
+        waiting = pool.submit(wire.send, http, "1.0", {"skill": "tally"})
+        eventually(marks)
+        eventually(lapse)
+        release()
+        assert "outcome is unknown" in wire.note_of(wire.task_of(waiting.result()))
 
 
 def test_a_retry_is_not_told_of_a_task_that_is_yet_to_be_stored(http):

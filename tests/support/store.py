@@ -38,9 +38,9 @@ def tasks_locked():
 
 
 @contextmanager
-def tasks_unwritable():
-    """Changes to tasks fail with the kind of error that a full disk gives."""
-    trigger = "CREATE TRIGGER broken BEFORE UPDATE ON tasks FOR EACH ROW"
+def tasks_unwritable(columns="envelope, signal, leased_until"):
+    """Changes to those fail with the kind of error that a full disk gives."""
+    trigger = f"CREATE TRIGGER broken BEFORE UPDATE OF {columns} ON tasks FOR EACH ROW"
     if on_postgres():
         body = "BEGIN RAISE disk_full; END"
         sql(f"CREATE FUNCTION fail() RETURNS trigger AS '{body}' LANGUAGE plpgsql")

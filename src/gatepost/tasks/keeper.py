@@ -8,7 +8,8 @@ from contextlib import suppress
 from gatepost.core import faults
 from gatepost.core.errors import GatepostError
 from gatepost.core.outcomes import Failed, Refusal, Unavailable
-from gatepost.tasks.repository import LEASE_S
+from gatepost.tasks.repository import LEASE_S, Signal
+from gatepost.tasks.run import Run
 from gatepost.tasks.runner import Runner
 from gatepost.tasks.task import OUTCOME_UNKNOWN, Task, TaskNotWaiting
 from gatepost.tasks.watch import POLL_S
@@ -60,12 +61,19 @@ class Keeper:
     async def _pass_signals(self) -> None:
         if not self._runner.runs:
             return
-        for key, signal in await self._repository.take_signals([*self._runner.runs]):
-            if (run := self._runner.runs.get(key)) and signal.pop("stop", False):
-                run.stop()
-            elif run:
-                with suppress(TaskNotWaiting):
-                    await run.answer(**signal)
+        for signal in await self._repository.signals([*self._runner.runs]):
+            if run := self._runner.runs.get(signal.key):
+                with suppress(Unavailable):  # it is still there in the next round
+                    await self._pass(signal, run)
+
+    async def _pass(self, signal: Signal, run: Run) -> None:
+        if signal.content.get("stop"):
+            run.stop()
+        elif signal.content:
+            # Erased as the answer is stored, so that the next question's answer finds room.
+            with suppress(TaskNotWaiting):
+                await run.answer(**signal.content, also=signal.erasure)
+        await self._repository.erase(signal)
 
     async def _take_over(self) -> None:
         try:

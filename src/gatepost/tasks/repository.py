@@ -91,6 +91,14 @@ _RING = update(webhooks).where(_ITS_WEBHOOKS).values(due_at=bindparam("now"), fa
 Also = Callable[[Connection], None]
 
 
+class Signal(NamedTuple):
+    """Word from another process for the one that runs a task: stop, or take these answers."""
+
+    key: Key
+    content: dict[str, Any]
+    erasure: Also
+
+
 class Filter(NamedTuple):
     context_id: str | None
     state: str | None
@@ -195,7 +203,7 @@ class Repository:
             try:
                 found.append(self._opened(row))
             except Unavailable:  # said once, and not every second
-                await self._set((row["owner"], row["id"]), leased_until=None)
+                await self._drop_lease((row["owner"], row["id"]))
         return found
 
     async def signal(self, key: Key, signal: dict[str, Any]) -> bool:
@@ -207,14 +215,14 @@ class Repository:
             await self._store.writer.write(lambda db: db.execute(statement, named).rowcount)
         )
 
-    async def take_signals(self, keys: Iterable[Key]) -> list[tuple[Key, dict[str, Any]]]:
+    async def signals(self, keys: Iterable[Key]) -> list[Signal]:
+        """They stay until they are erased, so a failure in between loses none."""
         rows = await self._store.database.all(_SIGNALS, the_service=self.service)
         waiting = {(row["owner"], row["id"]): row["signal"] for row in rows}
-        taken = []
-        for key in waiting.keys() & keys:
-            await self._set(key, signal=None)
-            taken.append((key, self._read(self._place(key, "signal"), waiting[key])))
-        return taken
+        return [self._signal_in(key, waiting[key]) for key in waiting.keys() & keys]
+
+    async def erase(self, signal: Signal) -> None:
+        await self._store.writer.write(signal.erasure)
 
     async def is_told_to_stop(self, key: Key) -> bool:
         row = await self._store.database.first(_SIGNAL, **self._key_of(key))
@@ -230,9 +238,19 @@ class Repository:
 
         await self._store.writer.write(sweep)
 
-    async def _set(self, key: Key, **values: None) -> None:
-        statement, named = update(tasks).where(_IS_TASK).values(values), self._key_of(key)
+    async def _drop_lease(self, key: Key) -> None:
+        statement, named = _LEASED.values(leased_until=None), self._key_of(key)
         await self._store.writer.write(lambda db: db.execute(statement, named).rowcount)
+
+    def _signal_in(self, key: Key, envelope: object) -> Signal:
+        def erasure(connection: Connection) -> None:
+            same = update(tasks).where(_IS_TASK, tasks.c.signal == envelope)
+            connection.execute(same.values(signal=None), self._key_of(key))
+
+        try:
+            return Signal(key, self._read(self._place(key, "signal"), envelope), erasure)
+        except Unavailable:  # damaged, so it says nothing and only takes up the place
+            return Signal(key, {}, erasure)
 
     def _key_of(self, key: Key) -> dict[str, Any]:
         return {"the_service": self.service, "the_owner": key[0], "the_id": key[1]}

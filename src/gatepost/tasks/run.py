@@ -13,7 +13,7 @@ from gatepost.core.gate import Gate, Permit
 from gatepost.core.json_text import dumps
 from gatepost.core.outcomes import Done, Failed, Refusal, Unavailable
 from gatepost.core.work import Channel, News, Requests, Stopped
-from gatepost.tasks.repository import KEEP_BRIEFLY_S, LEASE_S, Repository
+from gatepost.tasks.repository import KEEP_BRIEFLY_S, LEASE_S, Also, Repository
 from gatepost.tasks.task import MAX_HISTORY, OUTCOME_UNKNOWN, Job, Task, TaskNotWaiting, Turn
 from gatepost.tasks.watch import Watchers
 
@@ -45,7 +45,7 @@ class Run(Channel):
         self._woken = asyncio.Event()
         self._loop, self._thread = asyncio.get_running_loop(), threading.get_ident()
         self._work: asyncio.Task[Done | Failed] | None = None
-        self._leaving = False
+        self._leaving = self._lost = False
 
     async def see_through(self, gate: Gate) -> None:
         self._work = work = asyncio.create_task(gate.run(self.permit, self))
@@ -55,19 +55,23 @@ class Run(Channel):
             if self.task.step > self._stored_step:
                 with suppress(Unavailable, TaskNotWaiting):
                     await self.save(news=False)
+        if work.cancelled() and self._lost:
+            return  # its end is for the new holder to tell
         if work.cancelled() and self._leaving and self.permit.action.idempotent:
             await self._finish(self.task.changed(), lease_s=0)  # for the next process to take up
         else:
             await self._finish(self._ended(work))
 
-    async def save(self, *, news: bool = True) -> None:
+    async def save(self, *, news: bool = True, also: Also | None = None) -> None:
         async with self._saving:
             try:
                 current = self.task.but(stored_step=self._stored_step)
-                self._stored_step = (await self._repository.save(current, news=news)).stored_step
+                saved = await self._repository.save(current, news=news, also=also)
             except TaskNotWaiting:
-                self.stop()  # another process has taken the task over
+                self._lost = True  # another process has taken the task over
+                self.stop()
                 raise
+            self._stored_step = saved.stored_step
             if current.step >= self._held_step:
                 self._held_step = 0
                 self._show()
@@ -119,10 +123,14 @@ class Run(Channel):
             raise Stopped
         return {key: answers[key] for key in requests}
 
-    async def answer(self, answers: Mapping[str, Any], turn: Turn | None, digest: str) -> None:
-        await _to_its_end(self._take(answers, turn, digest))
+    async def answer(
+        self, answers: Mapping[str, Any], turn: Turn | None, digest: str, also: Also | None = None
+    ) -> None:
+        await _to_its_end(self._take(answers, turn, digest, also))
 
-    async def _take(self, answers: Mapping[str, Any], turn: Turn | None, digest: str) -> None:
+    async def _take(
+        self, answers: Mapping[str, Any], turn: Turn | None, digest: str, also: Also | None
+    ) -> None:
         async with self._answering:
             task, requests_ended = self.task, self._requests_ended
             before = {name: vars(task)[name] for name in _CHANGED_BY_ANSWER}
@@ -138,7 +146,7 @@ class Run(Channel):
                 task.changed(questions=left) if left else task.become("working", questions={})
             )
             try:
-                await self.save()
+                await self.save(also=also)
             except Unavailable:
                 # The caller is told to try again, so a function that still waits must not act.
                 if requests_ended == self._requests_ended:

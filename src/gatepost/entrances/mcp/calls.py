@@ -114,7 +114,7 @@ class Calls:
             answer = result if asking.is_answer(result) else {"action": "cancel"}
             try:
                 (await self.runner.answer(visit, task, {key: answer})).close()
-            except (Denied, ScopeNeeded, SignInNeeded, Unknown):
+            except (Denied, ScopeNeeded, SignInNeeded, Unavailable, Unknown):
                 await self.runner.stop(task)  # or its call would wait for an answer in vain
 
     async def _run(self, offer: Offer, call: Call, permit: Permit) -> Done | Failed | None:
