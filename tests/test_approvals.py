@@ -187,9 +187,12 @@ def test_a_set_is_the_same_argument_in_another_process(monkeypatch):
     monkeypatch.setenv("PYTHONHASHSEED", "1")
     with in_process("serve", "shop.py") as server:
         body = {"lines": [], "tags": [*"abcdefgh"]}
-        httpx2.post(f"{server.url}/api/actions/order", json=body, headers=CLERK)
+        httpx2.post(f"{server.url}/api/actions/order", json=body, headers=CLERK, timeout=30)
     monkeypatch.setenv("PYTHONHASHSEED", "2")
-    with in_process("serve", "shop.py") as server, httpx2.Client(base_url=server.url) as http:
+    with (
+        in_process("serve", "shop.py") as server,
+        httpx2.Client(base_url=server.url, timeout=30) as http,
+    ):
         assert decide(http).json()["state"] == "working"
 
 

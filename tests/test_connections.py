@@ -67,7 +67,7 @@ def is_closed(client):
 
 
 def is_serving(server):
-    reply = httpx2.post(f"{server.url}/api/actions/pad")
+    reply = httpx2.post(f"{server.url}/api/actions/pad", timeout=30)
     return reply.json() == {"result": "x"} and "Traceback" not in server.log.read_text()
 
 

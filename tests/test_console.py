@@ -43,6 +43,7 @@ def http(serve, ran, add_user):
 
 @pytest.fixture(scope="module")
 def browser():
+    expect.set_options(timeout=30_000)  # a key press does not wait for the page that it brings
     with sync_playwright() as playwright:
         yield playwright.chromium.launch(executable_path=shutil.which(need("chromium")))
 

@@ -26,7 +26,7 @@ def process(monkeypatch):
     monkeypatch.setenv("PYTHONPATH", str(ROOT / "tests"))
     with (
         in_process("serve", "support.workshop:service") as server,
-        httpx2.Client(base_url=server.url) as http,
+        httpx2.Client(base_url=server.url, timeout=30) as http,
     ):
         server.http = http
         yield server
@@ -193,7 +193,7 @@ def test_a_sensitive_result_is_told_once_and_never_listed(start, records):
     eventually(lambda: sql("SELECT state FROM tasks") == [("completed",)])
     listed = http.get("/tasks?includeArtifacts=true", headers=MEG)
     assert len(listed.json()["tasks"]) == 1
-    assert http.get(place, headers=MEG).json()["result"] == "PLANTED-SEED"
+    assert reaching(http, place, "completed")["result"] == "PLANTED-SEED"
     again = http.get(place, headers=MEG)
     assert again.json()["message"] == "The result was not kept."
     assert "planted" not in (listed.text + again.text + json.dumps(records())).lower()
@@ -219,9 +219,11 @@ def test_a_cancel_that_finds_the_holder_dead_is_not_run_again(configure):
     with TestClient(make_service()) as http:
         place = begin(http, "sync_up", EXACT)
         eventually(marks)
-    sql("UPDATE tasks SET leased_until = leased_until + 3000000")  # as a killed holder leaves it
-    with TestClient(make_service()) as http:
-        http.post(f"{place}/cancel", headers=MEG)
+    sql("UPDATE tasks SET leased_until = expires_at")  # a killed holder's lease runs on
+    with TestClient(make_service()) as http, ThreadPoolExecutor() as pool:
+        pool.submit(http.post, f"{place}/cancel", headers=MEG)
+        eventually(lambda: sql("SELECT id FROM tasks WHERE signal IS NOT NULL"))
+        sql("UPDATE tasks SET leased_until = 1")
         reaching(http, place, "canceled")
     assert marks() == ["began", "stopped"]
 

@@ -145,7 +145,9 @@ def test_x_forwarded_for_counts_only_from_a_trusted_proxy(configure, trusted, se
     configure(rate_limit="1/minute", trusted_proxies=trusted)
     with in_process("demo") as demo:
         statuses = [
-            httpx2.get(f"{demo.url}/api/actions", headers={"X-Forwarded-For": address}).status_code
+            httpx2.get(
+                f"{demo.url}/api/actions", headers={"X-Forwarded-For": address}, timeout=30
+            ).status_code
             for address in ("192.0.2.1", "192.0.2.2")
         ]
     assert statuses == [200, second]

@@ -45,7 +45,7 @@ def observed(stack, monkeypatch):
     monkeypatch.setenv("PYTHONPATH", str(ROOT / "tests"))
     Path("app.py").write_text(APP)
     server = stack.enter_context(in_process("serve", "app.py", "--log-format=json"))
-    http = stack.enter_context(httpx2.Client(base_url=server.url))
+    http = stack.enter_context(httpx2.Client(base_url=server.url, timeout=30))
     http.log, http.server = server.log, server
     return http
 
@@ -112,7 +112,9 @@ def test_metrics_count_calls_and_are_not_public(start, stack):
 def test_tls_is_served_from_flags():
     trusting = certify()
     with in_process("vault", "serve", "--tls-cert=cert.pem", "--tls-key=key.pem") as server:
-        card = httpx2.get(f"{server.url}/.well-known/agent-card.json", verify=trusting).json()
+        card = httpx2.get(
+            f"{server.url}/.well-known/agent-card.json", verify=trusting, timeout=30
+        ).json()
     assert card["supportedInterfaces"][0]["url"].startswith("https://127.0.0.1:")
 
 

@@ -13,6 +13,7 @@ from pathlib import Path
 
 import httpx2
 import pytest
+from redis import Redis
 from starlette.testclient import TestClient
 from support import wire
 from support.certificates import certify
@@ -93,7 +94,7 @@ def test_three_replicas_behind_nginx_survive_a_kill_under_load(cluster, records,
     def scarce(_):
         return http.post("/api/actions/scarce")
 
-    with httpx2.Client(base_url=victim.url, headers=MEG) as direct:
+    with httpx2.Client(base_url=victim.url, headers=MEG, timeout=30) as direct:
         paying = direct.post("/api/actions/pay").headers["location"]
         syncing = direct.post("/api/actions/sync_up", json={"amount": 1, "pin": "p"}).headers[
             "location"
@@ -187,11 +188,12 @@ def test_a_limit_in_redis_frees_up_and_names_no_caller(shared, start, redis):
     http = start(replica(), rate_limit="2/second")
     refused = eventually(lambda: (r := http.get("/api/actions", headers=MEG)).is_error and r)
     assert (refused.status_code, refused.headers["retry-after"]) == (429, "1")
-    with socket.create_connection(("127.0.0.1", redis.port)) as connection:
-        connection.sendall(b"KEYS *\r\n")
-        keys = connection.recv(4096)
-    assert (b"gatepost:" in keys, b"meg" in keys) == (True, False)
     eventually(lambda: http.get("/api/actions", headers=MEG).is_success)
+    with Redis("127.0.0.1", redis.port) as client:  # a key is gone a second after its last call
+        keys = eventually(
+            lambda: http.get("/api/actions", headers=MEG) and b" ".join(client.keys())
+        )
+    assert (b"gatepost:" in keys, b"meg" in keys) == (True, False)
 
 
 def test_the_vault_runs_as_replicas(shared, serve):
@@ -304,7 +306,7 @@ def serving(http):
 async def test_workers_share_a_port_and_metrics_and_are_replaced(stack, configure):
     configure(metrics_public=True, rate_limit="100000/minute")
     server = stack.enter_context(in_process("serve", "support.replica:replica", "--workers=2"))
-    http, served = stack.enter_context(httpx2.Client(base_url=server.url)), []
+    http, served = stack.enter_context(httpx2.Client(base_url=server.url, timeout=30)), []
     assert "up to 2 times each limit" in server.log.read_text()
     eventually(lambda: served.append(serving(http)) or len({*served}) == 2)
     counted = 'gatepost_calls_total{action="transfer",outcome="done",via="rest"}'

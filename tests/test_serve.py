@@ -10,7 +10,7 @@ from pathlib import Path
 import httpx2
 import pytest
 from starlette.testclient import TestClient
-from support.processes import GATEPOST, eventually, in_process
+from support.processes import GATEPOST, eventually, free_port, in_process
 
 from gatepost import Service
 from gatepost.client import CallError, Client
@@ -44,7 +44,10 @@ def test_ways_to_name_a_service(target):
 def test_it_stops_cleanly_with_a_stream_open(records, configure, stop):
     Path("app.py").write_text(APP)
     configure(rate_limt="5/minute")
-    with in_process("serve", "app.py") as server, httpx2.stream("GET", f"{server.url}/sse"):
+    with (
+        in_process("serve", "app.py") as server,
+        httpx2.stream("GET", f"{server.url}/sse", timeout=30),
+    ):
         hello(server.url)
         server.send_signal(stop)
         server.wait(30)
@@ -74,9 +77,7 @@ def test_a_failed_start_is_raised_to_a_test_client(configure):
 def test_reload():
     app = Path("app.py")
     app.write_text(APP)
-    with socket.create_server(("127.0.0.1", 0)) as spare:
-        port = spare.getsockname()[1]
-    with in_process("serve", "app.py", "--reload", port=port) as server:
+    with in_process("serve", "app.py", "--reload", port=free_port()) as server:
         assert hello(server.url) == "one"
         app.write_text(APP.replace("allow=anyone", ""))
         eventually(lambda: "no access rule" in server.log.read_text())

@@ -77,7 +77,7 @@ async def log_in(url):
 def test_a_person_signs_in_to_the_console(issuer, serve):
     url = f"http://127.0.0.1:{(port := free_port())}"
     client = {"redirect_uris": [f"{url}/console/sign-in/callback"]}
-    client = httpx2.post(f"{issuer}/reg", json=client).json()
+    client = httpx2.post(f"{issuer}/reg", json=client, timeout=30).json()
     settings = {f"oidc_{name}": client[name] for name in ("client_id", "client_secret")}
     settings |= {"oidc_issuer": issuer, "oidc_audience": url, "oidc_scopes": "orders:read"}
     serve(Service("Shop"), port=port, **settings)

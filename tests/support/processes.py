@@ -8,7 +8,8 @@ import subprocess
 import sys
 import threading
 import time
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
+from itertools import count
 from pathlib import Path
 
 import pytest
@@ -20,6 +21,8 @@ GATEPOST = [sys.executable, "-m", "gatepost"]
 
 TOOLS = ROOT / ".venv" / "tools"
 
+_port_numbers = count(os.getpid() * 397)  # apart from those of another run
+
 
 def need(program):
     """A program on the PATH, or the path of one that `scripts/tools` installs."""
@@ -30,8 +33,13 @@ def need(program):
 
 
 def free_port():
-    with socket.create_server(("127.0.0.1", 0)) as spare:
-        return spare.getsockname()[1]
+    """One of this worker's own, below those that the system hands out, so that it stays free."""
+    worker = int(os.environ.get("PYTEST_XDIST_WORKER", "gw0").removeprefix("gw"))
+    for _ in range(1000):
+        port = 12_000 + worker % 20 * 1000 + next(_port_numbers) % 1000
+        with suppress(OSError), socket.create_server(("127.0.0.1", port)):
+            return port
+    raise RuntimeError("No port is free.")
 
 
 def eventually(probe, seconds=30):

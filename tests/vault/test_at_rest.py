@@ -182,7 +182,10 @@ def test_every_acknowledged_secret_survives_kill_9(configure, gatepost):
                 acknowledged[name] = (stored.json()["version"], number)
 
     for attempt in range(4):
-        with in_process("vault", "serve") as server, httpx2.Client(base_url=server.url) as http:
+        with (
+            in_process("vault", "serve") as server,
+            httpx2.Client(base_url=server.url, timeout=30) as http,
+        ):
             app = app or Vault(http).enrol()
             app.http = app.vault.http = http
             for name, (version, number) in acknowledged.items():

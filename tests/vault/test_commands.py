@@ -38,7 +38,9 @@ def run(vault, gatepost, configure):
 
 def test_the_admin_key_is_made_once_and_can_be_replaced(gatepost):
     def status(server, key):
-        return httpx2.get(f"{server.url}/api/admin/apps", headers={"X-ADMIN-KEY": key}).status_code
+        return httpx2.get(
+            f"{server.url}/api/admin/apps", headers={"X-ADMIN-KEY": key}, timeout=30
+        ).status_code
 
     with in_process("vault", "serve") as server:
         [key] = re.findall(r"GATEPOST_VAULT_ADMIN_KEY=(\S+)", server.log.read_text())
