@@ -4,7 +4,9 @@ import json
 import os
 import signal
 import socket
+import subprocess
 import threading
+import time
 from collections import Counter
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager, suppress
@@ -18,7 +20,7 @@ from starlette.testclient import TestClient
 from support import wire
 from support.certificates import certify
 from support.clients import mcp_client
-from support.processes import ROOT, eventually, in_process
+from support.processes import GATEPOST, ROOT, eventually, in_process
 from support.replica import replica
 from support.servers import Nginx, Postgres, listening
 from support.store import sql
@@ -320,6 +322,35 @@ async def test_workers_share_a_port_and_metrics_and_are_replaced(stack, configur
             assert not (await client.call_tool("chart")).is_error
     server.kill()
     eventually(lambda: not listening(httpx2.URL(server.url).port))
+
+
+SLOW_TO_START = """
+from contextlib import asynccontextmanager
+from support.workshop import held
+from gatepost import Service
+
+@asynccontextmanager
+async def setup():
+    await held()
+    yield
+
+service = Service("Slow", setup=setup)
+"""
+
+
+def test_workers_that_are_stopped_as_they_start_end_quietly(monkeypatch):
+    monkeypatch.setenv("PYTHONPATH", str(ROOT / "tests"))
+    Path("slow.py").write_text(SLOW_TO_START)
+    words = [*GATEPOST, "serve", "slow.py", "--workers=2", "--port=0"]
+    with subprocess.Popen(words, stderr=subprocess.PIPE, text=True) as server:
+        try:
+            eventually(marks, 180)
+            server.terminate()
+            time.sleep(0.5)  # for it to stop listening to the worker
+        finally:
+            release()
+        assert "Traceback" not in server.communicate(timeout=180)[1]
+    assert (server.returncode, marks()) == (0, ["began", "ended"])
 
 
 def test_a_mistake_stops_workers_with_one_message(gatepost):

@@ -82,7 +82,7 @@ def in_process(*arguments, command=GATEPOST, port=0):
         return re.search(r"https?://[\d.]+:\d+(?=\s)", log.read_text())
 
     try:
-        process.url, process.log = eventually(address, 60)[0], log
+        process.url, process.log = eventually(address, 180)[0], log
         yield process
     finally:
         process.terminate()

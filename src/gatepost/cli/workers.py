@@ -83,11 +83,16 @@ def _greeting_of(news: Connection) -> str:
 
 def _work(serve: Serve, telling: Connection, is_first: bool) -> None:
     threading.Thread(target=_end_with_parent, daemon=True).start()
+
+    def tell(news: object) -> None:
+        with suppress(BrokenPipeError):  # the parent was stopped while this one started
+            telling.send(news)
+
     with suppress(KeyboardInterrupt):
         try:
-            serve(telling.send, is_first=is_first)
+            serve(tell, is_first=is_first)
         except GatepostError as error:
-            telling.send(error)
+            tell(error)
 
 
 def _end_with_parent() -> None:
