@@ -8,7 +8,17 @@ from contextlib import ExitStack
 from dataclasses import astuple, dataclass, field
 from statistics import median
 
-from contenders import LEGACY, a2a, hashicorp_vault, mcp, our_vault, ours, peer, rest
+from contenders import (
+    LEGACY,
+    a2a,
+    hashicorp_vault,
+    mcp,
+    our_vault,
+    ours,
+    ours_with_keys,
+    peer,
+    rest,
+)
 from harness import Figures, enter_loopback
 
 STARTS = 7
@@ -40,6 +50,10 @@ def a2a_sdk(skill, store=""):
     return {f"a2a-sdk, {kind}": peer(a2a(skill), f"a2a:{kind}{store}") for kind in ("legacy", "v2")}
 
 
+def many_keys(request):
+    return {"gatepost, 100 keys": ours_with_keys(request, 100)}
+
+
 def small_store(request):
     return {"gatepost, ten of each": ours(request, "ten", 10, 10)}
 
@@ -48,13 +62,15 @@ ADD, OLD_ADD, CHANGE, SYNC = mcp("add"), mcp("add", LEGACY), mcp("change"), mcp(
 BOTH_MODES = sdk(OLD_ADD) | {"mcp SDK, a session": peer(OLD_ADD, "mcp:with_sessions")}
 BARE = {"bare ASGI": peer(rest("add"), "bare:app")}
 WORKS = [
-    Work("MCP call, read-only", ours(ADD), sdk(ADD), 0.5, fastmcp(ADD)),
-    Work("MCP call, state-changing", ours(CHANGE), sdk(ADD), 0.6),
+    Work("MCP call, read-only", ours(ADD), sdk(ADD), 0.5, fastmcp(ADD) | many_keys(ADD)),
+    Work("MCP call, state-changing", ours(CHANGE), sdk(ADD), 0.6, many_keys(CHANGE)),
     Work("MCP call, 2025-11-25", ours(OLD_ADD), BOTH_MODES, 0.2, fastmcp(OLD_ADD)),
     Work("Listing 1,000 tools", ours(mcp(None), "many"), sdk(mcp(None), "many"), 0.02),
     Work("A2A direct message", ours(a2a("add")), a2a_sdk("add"), 0.3),
     Work("A2A stored task", ours(a2a("change")), a2a_sdk("change", "_sqlite"), 0.15),
-    Work("REST call, read-only", ours(rest("add")), fastapi("add"), 1, BARE),
+    Work(
+        "REST call, read-only", ours(rest("add")), fastapi("add"), 1, BARE | many_keys(rest("add"))
+    ),
     Work("REST call, state-changing", ours(rest("change")), fastapi("add")),
     Work("Vault read", our_vault, {"HashiCorp Vault": hashicorp_vault}, 0.6),
     Work("MCP call, sync", ours(SYNC), sdk(SYNC)),

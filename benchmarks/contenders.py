@@ -11,6 +11,7 @@ from harness import NUMBER, Request, Server, environment, gatepost, serving
 from gatepost.audit.log import AuditLog
 from gatepost.core.caller import Caller
 from gatepost.core.events import Event
+from gatepost.identity.keys import Keys
 from gatepost.settings import Settings
 from gatepost.store import Store
 
@@ -65,6 +66,20 @@ def ours(request, app="few", users=0, records=0):
             [sys.executable, "-m", "gatepost", "serve", f"ours:{app}", "--port={port}"], folder, env
         ) as server:
             yield server, _in_session(server, signed)
+
+    return start
+
+
+def ours_with_keys(request, count):
+    """Simultaneous requests carry different keys, and so share no read of a key's row."""
+
+    @contextmanager
+    def start(folder):
+        with ours(request)(folder) as (server, signed):
+            with Store(Settings(data=Path(folder, "data"), key="k" * 32)) as store:
+                keys = [Keys(store).create(f"bot{n}", ["USER"], None) for n in range(count)]
+            headers = signed.headers | {"Authorization": "Bearer @KEY@"}
+            yield server, replace(signed, headers=headers, keys=keys)
 
     return start
 

@@ -31,6 +31,7 @@ class Request:
     body: object = None
     expected: str = ""
     headers: dict = field(default_factory=dict)
+    keys: tuple = ()  # under load, they take turns in the place of @KEY@
 
     @property
     def text(self):
@@ -119,7 +120,7 @@ class Server:
         words += ["-s", HERE / "load.lua", self.url + request.path, "--"]
         words += ["GET" if request.body is None else "POST", request.text, request.expected]
         before = self._idle_cpu_s()
-        said = subprocess.check_output([*words, str(next(_firsts))], text=True)
+        said = subprocess.check_output([*words, str(next(_firsts)), *request.keys], text=True)
         cpu_s = self._idle_cpu_s() - before
         *numbers, sample = said.rpartition("RESULT ")[2].split(" ", 5)
         requests, duration_us, p50_us, p99_us, wrong = map(int, numbers)

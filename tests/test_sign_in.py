@@ -5,12 +5,14 @@ import base64
 import json
 import threading
 import time
+from concurrent.futures import ThreadPoolExecutor
 
 import argon2
 import httpx2
 import pytest
 from starlette.testclient import TestClient
 from support import wire
+from support.processes import eventually
 from support.store import on_each_database, stored_bytes
 from support.wire import ENTRANCES
 
@@ -91,6 +93,28 @@ def test_keys_are_revoked_singly_or_by_name(http, gatepost, new_key):
     assert [who(http, headers=key) for key in (first, second)] == [401, "bot"]
     assert "2 keys" in gatepost("keys", "revoke", "bot").stdout
     assert [who(http, headers=key) for key in (second, third, other)] == [401, 401, "other"]
+
+
+def test_among_simultaneous_requests_a_key_is_checked_for_each(serve, gatepost, new_key):
+    http, key = serve(make_service(), rate_limit="1000000/minute"), new_key("bot")
+    forged = {"X-API-Key": key["X-API-Key"][:-64] + "0" * 64}
+    revoked, seen = threading.Event(), []
+
+    def call_on(headers):
+        after = 0
+        while after < 2:
+            after += (late := revoked.is_set())
+            seen.append((headers is key, late, who(http, headers=headers)))
+
+    with ThreadPoolExecutor(8) as pool:
+        callers = [pool.submit(call_on, headers) for headers in [forged] + [key] * 7]
+        try:
+            eventually(lambda: seen.count((True, False, "bot")) > 50)
+            gatepost("keys", "revoke", "bot")
+        finally:
+            revoked.set()
+    assert [caller.exception() for caller in callers] == [None] * 8
+    assert {answer for real, late, answer in seen if late or not real} <= {401, 429}
 
 
 def test_a_key_expires(http, gatepost, new_key, monkeypatch):

@@ -1,4 +1,4 @@
-"""API keys: `gp_<id>_<secret>`, stored as a hash. Each request reads the row."""
+"""API keys: `gp_<id>_<secret>`, stored as a hash. The row is read after each request comes."""
 
 import hashlib
 import hmac
@@ -19,6 +19,7 @@ from gatepost.core.gate import Visit
 from gatepost.identity.names import change, checked_name, refuse_lookalike, roles_text
 from gatepost.store import Store
 from gatepost.store.database import Statement
+from gatepost.store.shared_reads import SharedReads
 from gatepost.store.tables import api_keys, users
 
 _KEY = re.compile(r"gp_([0-9a-f]{12})_[0-9a-f]{64}")
@@ -39,11 +40,12 @@ class Keys:
     def __init__(self, store: Store, by: Visit | None = None) -> None:
         """`by` is who makes any changes, if not a command on this machine."""
         self._store = store
+        self._rows = SharedReads(store.database, _BY_ID)
         self._change = partial(change, by=by)
 
     async def verify(self, key: str) -> Caller | None:
         if match := _KEY.fullmatch(key):
-            for row in await self._store.database.all(_BY_ID, id=match[1]):
+            for row in await self._rows.of(match[1]):
                 if hmac.compare_digest(row["key_hash"], _hash(key)):
                     return _unless_expired(match[1], row)
         return None
