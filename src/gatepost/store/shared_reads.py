@@ -6,11 +6,12 @@ from typing import Any
 
 from gatepost.store.database import Database, Statement
 
-MAX_REMEMBERED = 256
-
 
 class SharedReads:
-    """No cache: whoever asks gets rows that were read after they asked, as they would alone."""
+    """No cache: whoever asks gets rows that were read after they asked, as they would alone.
+
+    The statement takes the parameter `id`.
+    """
 
     def __init__(self, database: Database, statement: Statement) -> None:
         self._database = database
@@ -25,7 +26,6 @@ class SharedReads:
         if began < asked:
             began = next(self._moments)
             rows = await self._database.all(self._statement, id=row_id)
-            if len(self._latest) >= MAX_REMEMBERED:
-                self._latest.clear()
             self._latest[row_id] = began, rows
+            asyncio.get_running_loop().call_soon(self._latest.pop, row_id, None)
         return rows

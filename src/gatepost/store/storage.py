@@ -12,12 +12,13 @@ from gatepost.core.faults import logger
 from gatepost.core.outcomes import Unavailable
 from gatepost.store.database import Statement
 from gatepost.store.envelope import Unopenable, seal, unseal
+from gatepost.store.shared_reads import SharedReads
 from gatepost.store.store import Store
 from gatepost.store.tables import records
 
 T = TypeVar("T")
 
-_IS_KEY = records.c.key == bindparam("key")
+_IS_KEY = records.c.key == bindparam("id")
 _HAS_PREFIX = (records.c.key >= bindparam("low")) & (records.c.key < bindparam("high"))
 _VALUE = select(records.c.envelope).where(_IS_KEY)
 _KEYS = select(records.c.key).where(_HAS_PREFIX).order_by(records.c.key)
@@ -37,6 +38,7 @@ class Shelf:
         self.store = store
         self.root = f"{name}/"
         self.key = store.key("records")
+        self.rows = SharedReads(store.database, _QUICK_VALUE)
 
     def span(self, prefix: str) -> dict[str, str]:
         return {"low": self.root + prefix, "high": f"{self.root}{prefix}\U0010ffff"}
@@ -60,7 +62,7 @@ class Transaction:
     def get(self, key: str) -> bytes | None:
         if not key.isprintable():
             return None
-        row = self._connection.execute(_VALUE, {"key": self._shelf.root + key}).first()
+        row = self._connection.execute(_VALUE, {"id": self._shelf.root + key}).first()
         return None if row is None else self._shelf.open(key, row[0])
 
     def keys(self, prefix: str = "") -> list[str]:
@@ -77,7 +79,7 @@ class Transaction:
 
     def delete(self, key: str) -> bool:
         """Whether there was such a record. A damaged one can be deleted too."""
-        place = {"key": self._shelf.root + key}
+        place = {"id": self._shelf.root + key}
         statement = delete(records).where(_IS_KEY)
         return key.isprintable() and bool(self._connection.execute(statement, place).rowcount)
 
@@ -97,8 +99,8 @@ class Storage:
 
     async def get(self, key: str) -> bytes | None:
         shelf = self._shelf
-        row = await shelf.store.database.first(_QUICK_VALUE, key=shelf.root + key)
-        return None if row is None else shelf.open(key, row["envelope"])
+        rows = await shelf.rows.of(shelf.root + key)
+        return shelf.open(key, rows[0]["envelope"]) if rows else None
 
     async def keys(self, prefix: str = "") -> list[str]:
         """The keys that start with `prefix`, in order."""
