@@ -60,7 +60,7 @@ def ours(request, app="few", users=0, records=0):
     def start(folder):
         env = environment(folder)
         key = gatepost(env, "keys", "create", "bot", "--role=USER")
-        _fill(Path(env["GATEPOST_DATA"]), users, records)
+        _fill(folder, users, records)
         signed = replace(request, headers=request.headers | {"Authorization": f"Bearer {key}"})
         with Server(
             [sys.executable, "-m", "gatepost", "serve", f"ours:{app}", "--port={port}"], folder, env
@@ -76,7 +76,7 @@ def ours_with_keys(request, count):
     @contextmanager
     def start(folder):
         with ours(request)(folder) as (server, signed):
-            with Store(Settings(data=Path(folder, "data"), key="k" * 32)) as store:
+            with _store_in(folder) as store:
                 keys = [Keys(store).create(f"bot{n}", ["USER"], None) for n in range(count)]
             headers = signed.headers | {"Authorization": "Bearer @KEY@"}
             yield server, replace(signed, headers=headers, keys=keys)
@@ -148,8 +148,14 @@ def _in_session(server, request):
     return request
 
 
-def _fill(data, users, records):
+def _store_in(folder):
+    env = environment(folder)
+    return Store(Settings(data=Path(env["GATEPOST_DATA"]), key=env["GATEPOST_KEY"]))
+
+
+def _fill(folder, users, records):
     """Users with a key and ten finished tasks each, and a chain of real audit records."""
+    data = Path(environment(folder)["GATEPOST_DATA"])
     with closing(sqlite3.connect(data / "gatepost.db")) as database, database:
         names = [(f"user{number}",) for number in range(users)]
         database.executemany("INSERT INTO users VALUES (?, 'none', '[]', 0, NULL)", names)
@@ -157,7 +163,7 @@ def _fill(data, users, records):
         database.executemany(f"INSERT INTO api_keys VALUES ({row})", names)
         row = "'Benchmark', 'local ' || ?, hex(randomblob(16)), 2, '', 'completed', 0, NULL, 9e18"
         database.executemany(f"INSERT INTO tasks VALUES ({row}, randomblob(900), NULL)", names * 10)
-    with Store(Settings(data=data, key="k" * 32)) as store, closing(AuditLog(store)) as log:
+    with _store_in(folder) as store, closing(AuditLog(store)) as log:
         for number in range(records):
             caller = Caller(f"user{number % users}", address="127.0.0.1")
             log.note(

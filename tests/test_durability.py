@@ -10,6 +10,7 @@ import httpx2
 import pytest
 from starlette.testclient import TestClient
 from support import wire
+from support.polling import reaching
 from support.processes import ROOT, eventually, in_process
 from support.store import on_each_database, sql, stored_bytes
 from support.wire import as_, send, state_of, task_of
@@ -37,17 +38,11 @@ def begin(http, action, body="{}"):
     return http.post(f"/api/actions/{action}", content=body, headers=headers).headers["location"]
 
 
-def reaching(http, place, *states):
-    return eventually(
-        lambda: (task := http.get(place, headers=MEG).json())["state"] in states and task
-    )
-
-
 def test_after_kill_9_only_what_is_safe_to_repeat_runs_again(monkeypatch, gatepost):
     with process(monkeypatch) as server:
         paying, syncing = begin(server.http, "pay"), begin(server.http, "sync_up", EXACT)
         counting, ordering = begin(server.http, "count"), begin(server.http, "order")
-        reaching(server.http, counting, "waiting")
+        reaching(server.http, counting, "waiting", MEG)
         eventually(lambda: marks().count("began") == 2)
         server.kill()
     assert b"planted-pin" not in stored_bytes()
@@ -56,9 +51,11 @@ def test_after_kill_9_only_what_is_safe_to_repeat_runs_again(monkeypatch, gatepo
         http = server.http
         assert http.post(f"{counting}/answer", json={"answer": 4}, headers=MEG).status_code == 202
         for place in (paying, ordering):
-            assert "outcome is unknown" in reaching(http, place, "failed")["message"]
-        assert reaching(http, syncing, "completed")["result"] == "meg 0.1000000000000000055511 11"
-        assert reaching(http, counting, "completed")["result"] == 4
+            assert "outcome is unknown" in reaching(http, place, "failed", MEG)["message"]
+        assert (
+            reaching(http, syncing, "completed", MEG)["result"] == "meg 0.1000000000000000055511 11"
+        )
+        assert reaching(http, counting, "completed", MEG)["result"] == 4
     assert sorted(marks()) == ["began", "began", "began", "ended", "entered"]
     gatepost("audit", "verify")
 
@@ -66,7 +63,7 @@ def test_after_kill_9_only_what_is_safe_to_repeat_runs_again(monkeypatch, gatepo
 def test_sigterm_lets_work_end_and_hands_on_what_is_left(monkeypatch, configure):
     with process(monkeypatch) as server:
         paying, counting = begin(server.http, "pay"), begin(server.http, "count")
-        reaching(server.http, counting, "waiting")
+        reaching(server.http, counting, "waiting", MEG)
         call = wire.rpc("tools/call", {"name": "pay", "_meta": {"progressToken": 1}})
         with server.http.stream(
             "POST", "/mcp", json=call, headers={"Accept": "text/event-stream"}
@@ -81,7 +78,7 @@ def test_sigterm_lets_work_end_and_hands_on_what_is_left(monkeypatch, configure)
     with process(monkeypatch) as server:
         assert server.http.get(paying, headers=MEG).json()["result"] == "paid"
         server.http.post(f"{counting}/answer", json={"answer": 2}, headers=MEG)
-        assert reaching(server.http, counting, "completed")["result"] == 2
+        assert reaching(server.http, counting, "completed", MEG)["result"] == 2
         cut_short = begin(server.http, "pay")
         eventually(lambda: marks().count("began") == 3)
     with TestClient(make_service()) as http:
@@ -104,7 +101,7 @@ def test_a_task_that_keeps_dying_is_given_up(configure):
         with TestClient(make_service()):
             eventually(lambda: marks().count("began") == attempt)  # noqa: B023
     with TestClient(make_service()) as http:
-        assert "outcome is unknown" in reaching(http, place, "failed")["message"]
+        assert "outcome is unknown" in reaching(http, place, "failed", MEG)["message"]
 
 
 def test_another_process_cancels_answers_and_follows(monkeypatch, serve):
@@ -193,7 +190,7 @@ def test_a_sensitive_result_is_told_once_and_never_listed(start, records):
     eventually(lambda: sql("SELECT state FROM tasks") == [("completed",)])
     listed = http.get("/tasks?includeArtifacts=true", headers=MEG)
     assert len(listed.json()["tasks"]) == 1
-    assert reaching(http, place, "completed")["result"] == "PLANTED-SEED"
+    assert reaching(http, place, "completed", MEG)["result"] == "PLANTED-SEED"
     again = http.get(place, headers=MEG)
     assert again.json()["message"] == "The result was not kept."
     assert "planted" not in (listed.text + again.text + json.dumps(records())).lower()
@@ -224,7 +221,7 @@ def test_a_cancel_that_finds_the_holder_dead_is_not_run_again(configure):
         pool.submit(http.post, f"{place}/cancel", headers=MEG)
         eventually(lambda: sql("SELECT id FROM tasks WHERE signal IS NOT NULL"))
         sql("UPDATE tasks SET leased_until = 1")
-        reaching(http, place, "canceled")
+        reaching(http, place, "canceled", MEG)
     assert marks() == ["began", "stopped"]
 
 

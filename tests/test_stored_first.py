@@ -7,6 +7,7 @@ from concurrent.futures import ThreadPoolExecutor, wait
 import httpx2
 import pytest
 from support import wire
+from support.polling import reaching
 from support.processes import eventually
 from support.store import on_each_database, sql, tasks_locked, tasks_unwritable
 from support.wire import TOKENS, as_
@@ -59,10 +60,6 @@ def begin(http):
     place = http.post("/api/actions/pay").headers["location"]
     eventually(marks)
     return place
-
-
-def reaching(http, place, state):
-    return eventually(lambda: (task := http.get(place).json())["state"] == state and task)
 
 
 def test_a_question_is_shown_once_it_is_stored(http):
